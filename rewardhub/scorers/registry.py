@@ -14,6 +14,8 @@ _CONFIG_OF_TYPE = {
     "consistency": "rewardhub.scorers.consistency:ConsistencyConfig",
     "tfidf": "rewardhub.scorers.consistency:TfidfConfig",
     "prm": "rewardhub.scorers.prm:PrmConfig",
+    "ensemble": "rewardhub.scorers.ensemble:EnsembleConfig",
+    "reward-model": "rewardhub.scorers.reward_model:RewardModelConfig",
     "judge": "rewardhub.scorers.judge:JudgeConfig",
     "cascade": "rewardhub.scorers.cascade:CascadeConfig",
     "control": "rewardhub.scorers.control:ControlConfig",
