@@ -17,6 +17,7 @@ class ScorerStopped(RewardHubError):
 
 
 _EXTRA_OF_MODULE = {
+    "aiohttp": "server",
     "grpc_health": "server",
     "grpc_reflection": "server",
     "prometheus_client": "server",
@@ -37,6 +38,7 @@ _EXTRA_OF_MODULE = {
     "peft": "train",
     "httpx": "train",
     "deepspeed": "deepspeed",
+    "trl": "trl",
 }
 
 
