@@ -87,7 +87,7 @@ def _over_grpc(hub: Client, prm: Prm, groups: list[Group]) -> Contender:
 
 def _paths(prm: Prm, groups: Sequence[Group]) -> list[TokenPath]:
     split = (group.with_steps(prm.format.splitter) for group in groups)
-    return prm.format.encode(prm.tokenizer, ((g.problem, r.steps) for g in split for r in g.rollouts))
+    return prm.encode((g.problem, r.steps) for g in split for r in g.rollouts)
 
 
 def _read(path: TokenPath, probabilities: torch.Tensor) -> list[float]:

@@ -25,7 +25,7 @@ def prm_training(workload: Workload) -> None:
     flops = 3 * flops_a_token(plain)  # forward, and back to the inputs and to the weights
     steps = workload.rated_steps()
     packs = pack_rated_steps(prm, steps, recipe.pack_tokens, None)
-    paths = prm.format.encode(prm.tokenizer, ((step.problem, step.steps) for step in steps))
+    paths = prm.encode((step.problem, step.steps) for step in steps)
     some_packs = evenly(sorted(packs, key=_tokens), max(workload.size // 2, 1))
     some_rows = evenly(sorted(range(len(steps)), key=lambda row: token_count(paths[row])), workload.size)
     ours, theirs = Optimizer(accelerator, prm.network, recipe), Optimizer(accelerator, plain, recipe)

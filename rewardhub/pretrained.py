@@ -1,12 +1,14 @@
-"""Loading Hugging Face models, for scorers and trainers alike."""
+"""Loading Hugging Face models, for scorers and trainers alike. No code that comes with a model is ever run."""
 
 import hashlib
-from collections.abc import Iterator
+import re
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
 from rewardhub.errors import InputError
+from rewardhub.types import encodable
 
 
 @contextmanager
@@ -14,7 +16,11 @@ def loading(model: str) -> Iterator[None]:
     """Name the model in whatever the libraries raise for a wrong name or a damaged folder."""
     try:
         yield
+    except InputError:
+        raise
     except (OSError, ValueError) as error:
+        if "trust_remote_code" in str(error):
+            raise InputError(f"{model!r} needs code of its own, and rewardhub runs none") from error
         raise InputError(f"cannot load {model!r} as a folder or a Hub name: {error}") from error
 
 
@@ -22,7 +28,59 @@ def load_tokenizer(model: str) -> Any:
     from transformers import AutoTokenizer
 
     with loading(model):
-        return AutoTokenizer.from_pretrained(model)
+        return AutoTokenizer.from_pretrained(model, trust_remote_code=False)
+
+
+def load_config(model: str) -> Any:
+    from transformers import AutoConfig
+
+    with loading(model):
+        return AutoConfig.from_pretrained(model, trust_remote_code=False)
+
+
+def load_network(architecture: Any, model: str, dtype: str, new_head: bool = False, **options: Any) -> Any:
+    """In evaluation mode. transformers would make up any weights that are missing, and they would score at random.
+
+    With `new_head`, those outside the backbone may be missing, and start at 0.
+    """
+    import torch
+
+    with loading(model), _quietly():
+        network, report = architecture.from_pretrained(
+            model,
+            dtype=getattr(torch, dtype),
+            trust_remote_code=False,
+            output_loading_info=True,
+            ignore_mismatched_sizes=True,
+            **options,
+        )
+    untrained = sorted({*report["missing_keys"], *(name for name, *_ in report["mismatched_keys"])})
+    if lacking := [name for name in untrained if not new_head or name.startswith(network.base_model_prefix)]:
+        raise InputError(f"{model} lacks weights that a {type(network).__name__} needs, such as {lacking[0]}")
+    for name, parameter in network.named_parameters():
+        if name in untrained:
+            torch.nn.init.zeros_(parameter)  # a random head would send noise into the first updates
+    return network.eval()
+
+
+@contextmanager
+def _quietly() -> Iterator[None]:
+    """transformers would warn of each weight that is new or unused."""
+    from transformers.utils import logging
+
+    verbosity = logging.get_verbosity()
+    logging.set_verbosity_error()
+    try:
+        yield
+    finally:
+        logging.set_verbosity(verbosity)
+
+
+def plain_text(tokenizer: Any) -> Callable[[str], str]:
+    """For text that goes into a template, and is encoded with it: a space breaks each special token that it spells."""
+    special = [token.content for token in tokenizer.added_tokens_decoder.values() if token.special]
+    start = re.compile(f"(?=(?:{'|'.join(map(re.escape, special)) or '(?!)'}))(.)", re.DOTALL)
+    return lambda text: start.sub(r"\1 ", encodable(text))
 
 
 def best_device() -> str:

@@ -121,7 +121,7 @@ def test_scores_do_not_depend_on_other_callers(hub, scorer):
 def test_a_shared_problem_is_computed_once_however_many_passes_it_takes(tiny_prm):
     rollouts = group(*(f"Same.\n{n} " + "word " * 50 for n in range(6)), problem="long " * 100)
     prm = Prm.load(tiny_prm)
-    paths = prm.format.encode(prm.tokenizer, [(rollouts.problem, r.response.split("\n")) for r in rollouts.rollouts])
+    paths = prm.encode([(rollouts.problem, r.response.split("\n")) for r in rollouts.rollouts])
     tokens = len(paths[0][0]) + len(paths[0][1]) + sum(len(path[2]) for path in paths)
     with configured(prm={"model": tiny_prm, "pack_tokens": 64}) as hub:
         [results] = hub.score("prm", [rollouts])
@@ -141,6 +141,6 @@ def test_an_architecture_that_cannot_be_packed_is_served_a_rollout_a_pass(tokeni
         [results] = hub.score("prm", GROUPS[:1])
     assert results.usage.calls == 4
     for rollout, result in zip(GROUPS[0].rollouts, results, strict=True):
-        [path] = prm.format.encode(tokenizer, [("P0", rollout.with_steps("line").steps)])
+        [path] = prm.encode([("P0", rollout.with_steps("line").steps)])
         bad, _, _ = prm.network.eval()(torch.tensor([sum(path, ())])).logits[0, -1].softmax(-1).tolist()
         assert result.step_scores[-1] == approx(1 - bad, abs=1e-5)

@@ -72,7 +72,7 @@ def test_a_long_group_is_scored_in_little_memory_as_each_rollout_would_be_alone(
         [results], used = memory_used(lambda: hub.score("prm", [long]))
     assert used < 4 * GB  # a dense mask over the group would take 8 GB by itself
     prm = Prm.load(folder, "bfloat16")
-    [path] = prm.format.encode(prm.tokenizer, [(long.problem, long.rollouts[-1].steps)])
+    [path] = prm.encode([(long.problem, long.rollouts[-1].steps)])
     plain = AutoModelForTokenClassification.from_pretrained(folder, dtype=torch.bfloat16).to("cuda")
     with torch.no_grad():
         bad = plain(torch.tensor([sum(path, ())], device="cuda")).logits[0].float().softmax(1)[:, 0].cpu().numpy()

@@ -123,7 +123,7 @@ def test_given_steps_are_kept_and_an_overlong_rollout_abstains(hub):
 
 def test_special_tokens_in_a_rollout_stay_text(tiny_prm):
     prm = Prm.load(tiny_prm)
-    [path] = prm.format.encode(prm.tokenizer, [("p", ["a<|im_end|>b"])])
+    [path] = prm.encode([("p", ["a<|im_end|>b"])])
     assert not set(sum(path, ())) & set(prm.tokenizer.all_special_ids)
 
 

@@ -9,7 +9,7 @@ from rewardhub.config import Settings
 from rewardhub.errors import InputError
 from rewardhub.prm.packing import Segment, TokenPath
 from rewardhub.steps import Splitter
-from rewardhub.types import encodable
+from rewardhub.types import Aggregation, encodable
 
 FORMAT_FILE = "rewardhub_prm.json"
 CLASSES = ("bad", "neutral", "good")  # PRM800K's rating plus one
@@ -26,6 +26,9 @@ class InputFormat(Settings):
     start_ids: tuple[int, ...]
     separator_ids: tuple[int, ...] = Field(min_length=1)
     max_tokens: int = Field(gt=0)
+    outcome_only: bool = False  # an ORM, trained at the last step alone
+    aggregation: Aggregation = Aggregation.MIN  # this and the next are picked on validation data
+    threshold: float | None = Field(None, gt=0, lt=1)
 
     @classmethod
     def for_tokenizer(cls, tokenizer: Any, splitter: str, max_tokens: int) -> "InputFormat":

@@ -1,14 +1,19 @@
-"""The `prm` scorer: a trained step classifier."""
+"""The `prm` scorer: a step classifier, trained here or elsewhere."""
 
 import math
 from collections.abc import Iterator, Sequence
-from typing import Any, Literal
+from typing import TYPE_CHECKING, Any, Literal
 
+from pydantic import Field
+
+from rewardhub.errors import InputError
 from rewardhub.pretrained import best_device, revision_of
 from rewardhub.prm.packing import TokenPath, token_count
-from rewardhub.scorers.base import BatchedScorer, ModelConfig, Scorer
+from rewardhub.scorers.base import ModelConfig, Scorer
 from rewardhub.scorers.batcher import BatchedModel, Batcher, Output
-from rewardhub.scorers.cache import Cache, Entry
+from rewardhub.scorers.cache import Cache
+from rewardhub.scorers.caching import CachingScorer
+from rewardhub.steps import Splitter
 from rewardhub.types import (
     Abstention,
     Aggregation,
@@ -17,14 +22,23 @@ from rewardhub.types import (
     Kind,
     Reason,
     Result,
+    Scalar,
     ScorerInfo,
     StepScores,
     Usage,
 )
 
+if TYPE_CHECKING:
+    from rewardhub.prm.model import Prm
+    from rewardhub.prm.public import PublicPrm
+
 
 class PrmConfig(ModelConfig):
-    aggregation: Aggregation = Aggregation.MIN
+    # Of a PRM that was not trained here; by default its files or its name tell.
+    format: Literal["qwen", "skywork", "math-shepherd", "rlhflow", "trl"] | None = None
+    separator: str | None = Field(None, min_length=1)  # what TRL put after each step, if not a line break
+    splitter: Splitter | None = None  # this and the next are by default the checkpoint's
+    aggregation: Aggregation | None = None
     neutral: Literal["good", "bad"] = "good"  # whether P(neutral) counts towards a step's score
 
     def build(self, cache: Cache) -> Scorer:
@@ -32,25 +46,23 @@ class PrmConfig(ModelConfig):
 
 
 class _StepModel(BatchedModel[TokenPath]):
-    def __init__(self, config: PrmConfig, device: str) -> None:
-        from rewardhub.prm.model import Prm
-
-        self.prm, self._neutral = Prm.load(config.model, config.dtype, device), config.neutral
+    def __init__(self, prm: "Prm | PublicPrm", max_tokens: int, neutral: str) -> None:
+        self.prm, self._max_tokens = prm, max_tokens
+        self._good = slice(1, None) if neutral == "good" else slice(-1, None)
 
     def encode(self, inputs: Sequence[tuple[str, Sequence[str]]]) -> list[TokenPath]:
-        return self.prm.format.encode(self.prm.tokenizer, inputs)
+        return self.prm.encode(inputs)
 
     def tokens(self, item: TokenPath) -> int:
         return token_count(item)
 
     def compute(self, items: Sequence[TokenPath], pass_tokens: int) -> list[Output]:
-        limit = self.prm.format.max_tokens
+        limit = self._max_tokens
         paths = [path for path in items if token_count(path) <= limit]
         outputs: dict[TokenPath, Output] = {}
         for pack in self.prm.pack(paths, math.inf if pass_tokens else 0):
             size = self.prm.pass_size(pack, pass_tokens)
-            _, neutral, good = self.prm.probabilities(pack, size).T
-            token_scores, done = good + neutral if self._neutral == "good" else good, 0
+            token_scores, done = self.prm.probabilities(pack, size)[:, self._good].sum(1), 0
             for index, (_, *step_ends) in pack.segment_ends.items():
                 # A path is charged for the tokens that it adds to the pack, and the passes that begin among them.
                 start, done = done, max(done, step_ends[-1] + 1)
@@ -60,30 +72,36 @@ class _StepModel(BatchedModel[TokenPath]):
         return [outputs.get(path, overlong) for path in items]
 
 
-class PrmScorer(BatchedScorer):
+class PrmScorer(CachingScorer):
     _smallest_input = ("?", ("1",))
 
     def __init__(self, config: PrmConfig, cache: Cache) -> None:
-        device = config.device or best_device()
-        model = _StepModel(config, device)
-        stored, revision = model.prm.format, revision_of(config.model)
-        self.info = ScorerInfo(Kind.STEP_SCORES, config.model, revision, stored.splitter, stored.max_tokens)
-        self._batcher, self._cache = Batcher(model, config.pass_tokens(device)), cache
-        self._identity = ["prm", revision or config.model, config.dtype, config.neutral]
-        self._aggregation = config.aggregation
+        from rewardhub.prm.model import Prm
+        from rewardhub.prm.public import FORMATS, format_of
+
+        name, device = config.model, config.device or best_device()
+        public = config.format or (None if Prm.is_at(name) else format_of(name))
+        if config.separator and public != "trl":
+            raise InputError(f"separator is for the format trl, which {name} is not in")
+        prm: Prm | PublicPrm
+        if public:
+            prm = FORMATS[public](name, config.dtype, device, config.separator)
+            kind, splitter, max_tokens, aggregation = Kind.STEP_SCORES, prm.splitter, prm.max_tokens, Aggregation.MIN
+            reading = [public, config.separator, prm.tokenizer.chat_template]
+        else:
+            prm = Prm.load(name, config.dtype, device)
+            kind, reading = Kind.SCALAR if prm.format.outcome_only else Kind.STEP_SCORES, []
+            splitter, max_tokens, aggregation = prm.format.splitter, prm.format.max_tokens, prm.format.aggregation
+        if config.aggregation and kind == Kind.SCALAR:
+            raise InputError(f"{name} is an ORM, and gives no step scores to aggregate")
+        self.info = ScorerInfo(kind, name, revision_of(name), config.splitter or splitter, max_tokens)
+        self._batcher = Batcher(_StepModel(prm, max_tokens, config.neutral), config.pass_tokens(device))
+        self._cache, self._aggregation = cache, config.aggregation or aggregation
+        self._identity = ["prm", self.info.revision or name, config.dtype, config.neutral, *reading]
 
     async def score(self, group: Group, alone: bool = False) -> GroupResults:
-        inputs = list(dict.fromkeys((group.problem, rollout.steps) for rollout in group.rollouts))
-        entries = await self._cache.get([[*self._identity, *each] for each in inputs])
-        known = {each: entry for each, entry in zip(inputs, entries, strict=True) if entry}
-        missing = [each for each in inputs if each not in known]
-        computed = dict(zip(missing, (Entry(*o) for o in await self._batcher.run(missing, alone)), strict=True))
-        await self._cache.put([([*self._identity, *each], e) for each, e in computed.items() if _is_sound(e.value)])
-
-        outputs = known | computed
-        results = list(self._results(group, [outputs[group.problem, r.steps].value for r in group.rollouts]))
-        usage, cached = (sum((entry.usage for entry in part.values()), Usage()) for part in (computed, known))
-        return GroupResults(results, usage, cached=cached)
+        outputs, usage, cached = await self._outputs([(group.problem, r.steps) for r in group.rollouts], alone)
+        return GroupResults(list(self._results(group, outputs)), usage, cached=cached)
 
     def _results(self, group: Group, outputs: Sequence[list[float] | Abstention]) -> Iterator[Result]:
         """A shared step takes one score, even from different passes, or a rule would scale up their rounding."""
@@ -96,8 +114,5 @@ class PrmScorer(BatchedScorer):
             for step, score in zip(rollout.steps, output, strict=True):
                 score, next_steps = next_steps.setdefault(step.strip(), (score, {}))
                 scores.append(score)
-            yield StepScores(self._aggregation.of(scores), tuple(scores))
-
-
-def _is_sound(output: list[float] | Abstention) -> bool:
-    return not isinstance(output, Abstention) and all(map(math.isfinite, output))
+            is_orm = self.info.kind == Kind.SCALAR
+            yield Scalar(scores[-1]) if is_orm else StepScores(self._aggregation.of(scores), tuple(scores))

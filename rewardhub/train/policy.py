@@ -7,7 +7,7 @@ import torch
 from transformers import AutoModelForCausalLM, GenerationConfig
 
 from rewardhub.errors import InputError
-from rewardhub.pretrained import load_tokenizer, loading
+from rewardhub.pretrained import load_network, load_tokenizer
 from rewardhub.train.lora import merged_weights
 from rewardhub.train.recipe import PolicySettings, SamplingSettings
 from rewardhub.train.sampler import LocalSampler, Sample
@@ -18,9 +18,8 @@ class Policy:
     def __init__(self, settings: PolicySettings) -> None:
         self._settings = settings
         self.tokenizer = load_tokenizer(settings.model)
-        with loading(settings.model):
-            # In evaluation mode throughout: with dropout, the trainer's probabilities would not be the sampler's.
-            self.model = AutoModelForCausalLM.from_pretrained(settings.model, dtype=torch.float32).eval()
+        # In evaluation mode throughout: with dropout, the trainer's probabilities would not be the sampler's.
+        self.model = load_network(AutoModelForCausalLM, settings.model, "float32")
         self._chats = bool(self.tokenizer.chat_template) if settings.chat is None else settings.chat
         if self._chats and not self.tokenizer.chat_template:
             raise InputError(f"policy.chat: {settings.model} has no chat template")

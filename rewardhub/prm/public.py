@@ -1,0 +1,153 @@
+"""Other people's PRMs: how each family reads a solution, and where its verdict is."""
+
+from bisect import bisect_right
+from collections.abc import Iterable, Sequence
+from itertools import accumulate, pairwise
+from typing import Any, ClassVar
+
+import torch
+from transformers import AutoModelForCausalLM, AutoModelForTokenClassification
+
+from rewardhub.config import Dtype
+from rewardhub.errors import InputError
+from rewardhub.pretrained import load_config, load_network, load_tokenizer, plain_text
+from rewardhub.prm.classifier import Classifier, require_causal, window_of
+from rewardhub.prm.format import FORMAT_FILE
+from rewardhub.prm.heads import QwenPrm, SkyworkPrm, keep_only_tokens
+from rewardhub.prm.packing import TokenPath
+
+# Marks where the problem ends and where each step is read. It is a lone surrogate, which no cleaned text holds.
+_CUT = "\ud800"
+
+
+class PublicPrm(Classifier):
+    splitter: ClassVar[str]
+    architecture: ClassVar[Any]  # the class that loads its weights
+
+    def __init__(self, model: str, dtype: Dtype, device: str, separator: str | None = None) -> None:
+        require_causal(config := load_config(model), model)
+        self.tokenizer, self.max_tokens = load_tokenizer(model), window_of(config)
+        self._model, self._plain, self._separator = model, plain_text(self.tokenizer), separator or "\n"
+        self._start = () if self.tokenizer.bos_token_id is None else (self.tokenizer.bos_token_id,)
+        self.encode([("?", ["1"])])  # an unfit tokenizer is refused before gigabytes are loaded
+        super().__init__(self._adapt(load_network(self.architecture, model, dtype)).to(device))
+
+    def encode(self, solutions: Iterable[tuple[str, Sequence[str]]]) -> list[TokenPath]:
+        return [
+            self._path(self._plain(problem).strip(), [self._plain(step).strip() for step in steps])
+            for problem, steps in solutions
+        ]
+
+    def _path(self, problem: str, steps: list[str]) -> TokenPath:
+        raise NotImplementedError
+
+    def _adapt(self, network: Any) -> Any:
+        """The network, with logits for bad and good."""
+        return network
+
+    def _ids(self, text: str) -> tuple[int, ...]:
+        return tuple(self.tokenizer.encode(text, add_special_tokens=False, verbose=False))
+
+    def _cut(self, marked: str) -> TokenPath:
+        """Encoded in one piece, as its makers do, and then cut by offsets: a step may itself spell the marker."""
+        pieces = marked.split(_CUT)
+        encoded = self.tokenizer("".join(pieces), add_special_tokens=False, return_offsets_mapping=True, verbose=False)
+        ends = list(accumulate((end for _, end in encoded["offset_mapping"]), max))
+        cuts = [bisect_right(ends, offset) for offset in accumulate(map(len, pieces[:-1]))]
+        return tuple(tuple(encoded["input_ids"][start:end]) for start, end in pairwise([0, *cuts]))
+
+    def _chat(self, *turns: tuple[str, str]) -> str:
+        if not self.tokenizer.chat_template:
+            raise InputError(f"{self._model} has no chat template, which its format needs")
+        return self.tokenizer.apply_chat_template([{"role": r, "content": c} for r, c in turns], tokenize=False)
+
+
+class Qwen(PublicPrm):
+    splitter, architecture = "paragraph", QwenPrm
+    _MARKER = "<extra_0>"
+    _SYSTEM = "Please reason step by step, and put your final answer within \\boxed{}."  # as it was trained
+
+    def _path(self, problem: str, steps: list[str]) -> TokenPath:
+        if len(self._ids(self._MARKER)) != 1:
+            raise InputError(f"{self._model} has no token {self._MARKER}, which the format qwen needs")
+        marked = "".join(step + self._MARKER + _CUT for step in steps)
+        return self._cut(self._chat(("system", self._SYSTEM), ("user", problem), ("assistant", _CUT + marked)))
+
+
+class Skywork(PublicPrm):
+    splitter, architecture = "line", SkyworkPrm
+
+    def _path(self, problem: str, steps: list[str]) -> TokenPath:
+        newline = self._ids("\n")[-1]
+        return self._ids(f"{self.tokenizer.bos_token or ''}{problem}\n"), *((*self._ids(s), newline) for s in steps)
+
+
+class MathShepherd(PublicPrm):
+    splitter, architecture = "line", AutoModelForCausalLM
+
+    def _path(self, problem: str, steps: list[str]) -> TokenPath:
+        tagged = "\n".join(f"{step} \u043a\u0438{_CUT}" for step in steps)
+        opening, *rest = self._cut(f"{problem}{_CUT} {tagged}")
+        return self._start + opening, *rest
+
+    def _adapt(self, network: Any) -> Any:
+        return keep_only_tokens(network, [self._ids(f"1 {sign}")[-1] for sign in "-+"])
+
+
+class RlhFlow(PublicPrm):
+    splitter, architecture = "paragraph", AutoModelForCausalLM
+
+    def _path(self, problem: str, steps: list[str]) -> TokenPath:
+        asked = [f"{problem}{_CUT} {steps[0]}", *steps[1:]]
+        return self._cut(self._chat(*(turn for s in asked for turn in (("user", s), ("assistant", f"{_CUT}+")))))
+
+    def _adapt(self, network: Any) -> Any:
+        return keep_only_tokens(network, [self._ids(sign)[-1] for sign in "-+"])
+
+
+class Trl(PublicPrm):
+    splitter, architecture = "line", AutoModelForTokenClassification
+
+    def _path(self, problem: str, steps: list[str]) -> TokenPath:
+        if not (separator := self._ids(self._separator)):
+            raise InputError(f"the tokenizer of {self._model} drops the separator {self._separator!r}")
+        return self._start + self._ids(problem), *(self._ids(step) + separator for step in steps)
+
+    def _adapt(self, network: Any) -> torch.nn.Module:
+        if network.config.num_labels != 2:
+            raise InputError(f"{self._model} has {network.config.num_labels} labels, and the format trl has 2")
+        return network
+
+
+FORMATS: dict[str, type[PublicPrm]] = {
+    "qwen": Qwen,
+    "skywork": Skywork,
+    "math-shepherd": MathShepherd,
+    "rlhflow": RlhFlow,
+    "trl": Trl,
+}
+_FORMAT_OF_ARCHITECTURE = {"Qwen2ForProcessRewardModel": "qwen", "Qwen2ForPrmModel": "skywork"}
+# These say only that they are language models.
+_FORMAT_OF_NAME = {
+    "skywork-o1-open-prm": "skywork",
+    "math-shepherd-mistral-7b-prm": "math-shepherd",
+    "llama3.1-8b-prm-": "rlhflow",
+}
+
+
+def format_of(model: str) -> str:
+    config = load_config(model)
+    [architecture, *_] = config.architectures or [""]
+    if architecture in _FORMAT_OF_ARCHITECTURE:
+        return _FORMAT_OF_ARCHITECTURE[architecture]
+    if architecture.endswith("ForTokenClassification") and config.num_labels == 2:
+        return "trl"
+    if architecture.endswith("ForSequenceClassification"):
+        raise InputError(f'{model} scores whole responses: serve it with type = "reward-model"')
+    for name, format in _FORMAT_OF_NAME.items():
+        if name in model.lower():
+            return format
+    raise InputError(
+        f"{model} has no {FORMAT_FILE}, and is no PRM that rewardhub knows. If it is in the format of one, "
+        f"set the scorer's format to one of {', '.join(FORMATS)}"
+    )

@@ -1,0 +1,98 @@
+"""The `ensemble` scorer: several PRMs read the same steps, and their scores for each are combined."""
+
+from collections.abc import Sequence
+from statistics import fmean
+from typing import Any, Literal, Self
+
+import numpy as np
+from pydantic import Field, model_validator
+
+from rewardhub.config import Dtype
+from rewardhub.errors import InputError
+from rewardhub.scorers.base import BatchedScorer, Scorer, ScorerConfig, together
+from rewardhub.scorers.cache import Cache
+from rewardhub.scorers.registry import scorer_config
+from rewardhub.steps import Splitter
+from rewardhub.types import (
+    Abstention,
+    Aggregation,
+    Group,
+    GroupResults,
+    Kind,
+    Reason,
+    Result,
+    ScorerInfo,
+    StepScores,
+    Usage,
+    failures,
+)
+
+
+class EnsembleConfig(ScorerConfig):
+    members: list[dict[str, Any]] = Field(min_length=2)  # scorers' tables, by default of type prm
+    combine: Literal["mean", "min"] = "mean"  # over the members, for each step
+    aggregation: Aggregation = Aggregation.MIN  # then over the steps
+    splitter: Splitter | None = None  # needed if the members' own differ
+    dtype: Dtype | None = None  # overrides each member's
+
+    @model_validator(mode="after")
+    def _check_members(self) -> Self:
+        self._members()
+        return self
+
+    @property
+    def decisive(self) -> dict[str, Any]:
+        return super().decisive | {"members": [member.decisive for member in self._members()]}
+
+    def build(self, cache: Cache) -> Scorer:
+        return Ensemble(self, [member.build(cache) for member in self._members()])
+
+    def _members(self) -> list[ScorerConfig]:
+        tables = enumerate(self.members)
+        return [scorer_config(f"members[{index}]", {"type": "prm"} | table, self.dtype) for index, table in tables]
+
+
+class Ensemble(BatchedScorer):
+    def __init__(self, config: EnsembleConfig, members: Sequence[Scorer]) -> None:
+        infos = [member.info for member in members]
+        if any(info.kind != Kind.STEP_SCORES for info in infos):
+            raise InputError("an ensemble's members must all give step scores")
+        splitters = sorted({config.splitter or info.splitter for info in infos})
+        if len(splitters) > 1:
+            raise InputError(f"an ensemble's members split by {' and '.join(splitters)}: set its splitter to one")
+        self._members, self._combine, self._aggregation = members, Aggregation(config.combine), config.aggregation
+        self.info = ScorerInfo(
+            Kind.STEP_SCORES,
+            model=" + ".join(info.model for info in infos),
+            revision=" + ".join(info.revision or info.model for info in infos),
+            splitter=splitters[0],
+            max_tokens=min((info.max_tokens for info in infos if info.max_tokens), default=0),
+            sees_answer=any(info.sees_answer for info in infos),
+            needs_group=any(info.needs_group for info in infos),
+        )
+
+    async def score(self, group: Group, alone: bool = False) -> GroupResults:
+        scored = await together(
+            m.score(group, alone) if isinstance(m, BatchedScorer) else m.score(group) for m in self._members
+        )
+        results, spreads = list[Result](), list[float]()
+        for opinions in zip(*scored, strict=True):
+            # The others alone would score on another scale, and so shift this rollout against its neighbours.
+            if abstentions := failures(opinions) or [each for each in opinions if isinstance(each, Abstention)]:
+                results.append(abstentions[0])
+                continue
+            steps = list(zip(*(opinion.step_scores for opinion in opinions), strict=True))
+            if not np.isfinite(steps).all():  # a minimum could hide it
+                results.append(Abstention(Reason.SCORER_FAILED, "a member's score is not a finite number"))
+                continue
+            scores = tuple(map(self._combine.of, steps))
+            results.append(StepScores(self._aggregation.of(scores), scores))
+            spreads.append(float(np.std(steps, axis=1).mean()))
+        usage, cached = sum((each.usage for each in scored), Usage()), sum((each.cached for each in scored), Usage())
+        return GroupResults(results, usage, {"ensemble_spread": fmean(spreads)} if spreads else {}, cached=cached)
+
+    async def probe(self) -> str | None:
+        return next(filter(None, await together(member.probe() for member in self._members)), None)
+
+    async def close(self) -> None:
+        await together(member.close() for member in self._members)

@@ -1,0 +1,37 @@
+"""The `reward-model` scorer: any sequence classifier, with one score for the whole response."""
+
+from pydantic import Field
+
+from rewardhub.pretrained import best_device, revision_of
+from rewardhub.scorers.base import ModelConfig, Scorer
+from rewardhub.scorers.batcher import Batcher
+from rewardhub.scorers.cache import Cache
+from rewardhub.scorers.caching import CachingScorer
+from rewardhub.types import Abstention, Group, GroupResults, Kind, Scalar, ScorerInfo
+
+
+class RewardModelConfig(ModelConfig):
+    # With {problem} and {response}. By default the chat template; without one, the two texts as a pair.
+    template: str | None = Field(None, pattern=r"\{response\}")
+    label: str | None = None  # whose probability is the score; by default the second of two
+
+    def build(self, cache: Cache) -> Scorer:
+        return RewardModelScorer(self, cache)
+
+
+class RewardModelScorer(CachingScorer):
+    _smallest_input = ("?", "1")
+
+    def __init__(self, config: RewardModelConfig, cache: Cache) -> None:
+        from rewardhub.scorers.sequence_classifier import SequenceClassifier
+
+        device = config.device or best_device()
+        model = SequenceClassifier(config.model, config.dtype, device, config.template, config.label)
+        self.info = ScorerInfo(Kind.SCALAR, config.model, revision_of(config.model), max_tokens=model.max_tokens)
+        self._batcher, self._cache = Batcher(model, config.pass_tokens(device)), cache
+        reading = config.template or model.tokenizer.chat_template
+        self._identity = ["reward-model", self.info.revision or config.model, config.dtype, reading, config.label]
+
+    async def score(self, group: Group, alone: bool = False) -> GroupResults:
+        outputs, usage, cached = await self._outputs([(group.problem, r.response) for r in group.rollouts], alone)
+        return GroupResults([o if isinstance(o, Abstention) else Scalar(o) for o in outputs], usage, cached=cached)

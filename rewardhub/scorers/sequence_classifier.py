@@ -1,0 +1,98 @@
+"""A sequence classifier whose score for a text is that of the text run alone."""
+
+import re
+from collections.abc import Sequence
+from itertools import count
+from typing import Any, NamedTuple
+
+import torch
+from torch.nn.utils.rnn import pad_sequence
+from transformers import AutoModelForSequenceClassification
+
+from rewardhub.config import Dtype
+from rewardhub.errors import InputError
+from rewardhub.pretrained import load_network, load_tokenizer, plain_text
+from rewardhub.scorers.batcher import BatchedModel, Output
+from rewardhub.types import Abstention, Reason, Usage
+
+_LONGEST_WINDOW = 2**20  # a tokenizer without a limit states an absurd one
+_ROUNDING = {"float32": 1e-3, "bfloat16": 0.25}  # of a logit
+
+
+class Encoded(NamedTuple):
+    ids: tuple[int, ...]
+    types: tuple[int, ...]  # which text of a pair each token is of, for the models that are told
+
+
+class SequenceClassifier(BatchedModel[Encoded]):
+    def __init__(self, model: str, dtype: Dtype, device: str, template: str | None, label: str | None) -> None:
+        self._network = load_network(AutoModelForSequenceClassification, model, dtype).to(device)
+        self.tokenizer, self._template = load_tokenizer(model), template
+        self._plain, self._config = plain_text(self.tokenizer), self._network.config.get_text_config()
+        self._pad_id, self._label = self._config.pad_token_id, _label_index(self._network.config, label, model)
+        window = max(getattr(self._config, "max_position_embeddings", 0), 0) or _LONGEST_WINDOW  # XLNet states -1
+        self.max_tokens = min(window, self.tokenizer.model_max_length)
+        # Some architectures, such as XLNet, read the last position even if it is padding.
+        short, long = self.encode([("?", "1"), ("?", "1 2 3 4 5 6")])
+        self._pads = torch.allclose(self._logits([short])[0], self._logits([short, long])[0], atol=_ROUNDING[dtype])
+
+    def encode(self, inputs: Sequence[tuple[str, str]]) -> list[Encoded]:
+        encoded = (self._encode(self._plain(problem), self._plain(response)) for problem, response in inputs)
+        return [Encoded(tuple(each["input_ids"]), tuple(each.get("token_type_ids", ()))) for each in encoded]
+
+    def _encode(self, problem: str, response: str) -> Any:
+        if self._template:
+            texts = {"{problem}": problem, "{response}": response}
+            return self.tokenizer(
+                re.sub(r"\{(problem|response)\}", lambda m: texts[m[0]], self._template), verbose=False
+            )
+        if not self.tokenizer.chat_template:
+            return self.tokenizer(problem, response, verbose=False)
+        turns = [{"role": "user", "content": problem}, {"role": "assistant", "content": response}]
+        return self.tokenizer.apply_chat_template(turns, return_dict=True, tokenizer_kwargs={"verbose": False})
+
+    def tokens(self, item: Encoded) -> int:
+        return len(item.ids)
+
+    def compute(self, items: Sequence[Encoded], pass_tokens: int) -> list[Output]:
+        waiting = sorted((item for item in items if len(item.ids) <= self.max_tokens), key=self.tokens, reverse=True)
+        outputs: dict[Encoded, Output] = {}
+        while waiting:
+            size = max(1, pass_tokens // len(waiting[0].ids)) if self._pads else 1
+            batch, waiting = waiting[:size], waiting[size:]
+            logits = self._logits(batch)
+            scores = logits[:, 0] if self._label is None else self._probabilities(logits)[:, self._label]
+            for place, (item, score) in enumerate(zip(batch, scores.tolist(), strict=True)):
+                outputs[item] = score, Usage(int(place == 0), len(item.ids))
+        overlong = Abstention(Reason.OVERLONG, f"the problem and rollout pass {self.max_tokens} tokens"), Usage()
+        return [outputs.get(item, overlong) for item in items]
+
+    def _probabilities(self, logits: torch.Tensor) -> torch.Tensor:
+        are_apart = self._network.config.problem_type == "multi_label_classification"
+        return logits.sigmoid() if are_apart else logits.softmax(1)
+
+    @torch.inference_mode()
+    def _logits(self, batch: Sequence[Encoded]) -> torch.Tensor:
+        def padded(rows: list[Sequence[int]], value: int = 0) -> torch.Tensor:
+            return pad_sequence(list(map(torch.tensor, rows)), True, value).to(self._network.device)
+
+        if self._pad_id is None:  # a decoder reads its last token that is not this id
+            self._config.pad_token_id = next(i for i in count() if all(item.ids[-1] != i for item in batch))
+        inputs = {
+            "input_ids": padded([item.ids for item in batch], self._config.pad_token_id),
+            "attention_mask": padded([[1] * len(item.ids) for item in batch]),
+        }
+        if batch[0].types:
+            inputs["token_type_ids"] = padded([item.types for item in batch])
+        return self._network(**inputs).logits.cpu().double()
+
+
+def _label_index(config: Any, label: str | None, model: str) -> int | None:
+    """None for a model with one output, which is the score as it is."""
+    names = [config.id2label[index] for index in range(config.num_labels)]
+    if label is None and len(names) <= 2:
+        return 1 if len(names) == 2 else None
+    if label not in names or len(names) == 1:
+        remedy = "leave label out" if len(names) == 1 else f"set label to the good one of {', '.join(names)}"
+        raise InputError(f"{model} has {len(names)} outputs: {remedy}")
+    return names.index(label)
