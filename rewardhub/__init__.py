@@ -4,25 +4,42 @@ from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
+    from rewardhub.credit.base import Credit, Episode, Rule, rollout_scores, standardize
     from rewardhub.errors import RewardHubError
     from rewardhub.rpc.client import AsyncClient, Client
+    from rewardhub.scorers.custom import CustomScorer
     from rewardhub.source import RewardSource
-    from rewardhub.types import Abstention, FirstMistake, Group, Rollout, Scalar, StepScores
+    from rewardhub.types import Abstention, FirstMistake, Group, Kind, Reason, Rollout, Scalar, ScorerInfo, StepScores
 
 __all__ = [
     "Abstention",
     "AsyncClient",
     "Client",
+    "Credit",
+    "CustomScorer",
+    "Episode",
     "FirstMistake",
     "Group",
+    "Kind",
+    "Reason",
     "RewardHubError",
     "RewardSource",
     "Rollout",
+    "Rule",
     "Scalar",
+    "ScorerInfo",
     "StepScores",
+    "rollout_scores",
+    "standardize",
 ]
 
-_MODULES = {"AsyncClient": "rpc.client", "Client": "rpc.client", "RewardHubError": "errors", "RewardSource": "source"}
+_MODULES = {
+    **dict.fromkeys(("AsyncClient", "Client"), "rpc.client"),
+    **dict.fromkeys(("Credit", "Episode", "Rule", "rollout_scores", "standardize"), "credit.base"),
+    "CustomScorer": "scorers.custom",
+    "RewardHubError": "errors",
+    "RewardSource": "source",
+}
 
 
 def __getattr__(name: str) -> Any:

@@ -1,5 +1,6 @@
 """TOML configs: validated, with unknown keys refused and `key=value` overrides."""
 
+import re
 import tomllib
 from collections.abc import Mapping, Sequence
 from pathlib import Path
@@ -11,6 +12,9 @@ from rewardhub.errors import InputError
 
 Dtype = Literal["float32", "bfloat16"]
 Model = TypeVar("Model", bound=BaseModel)
+
+# A quoted name keeps its dots, as in TOML, and so does a scorer's import path.
+_KEY_PART = re.compile(r'"[^"]*"|(?<=scorers\.)[\w.]+:\w+|[^.]+')
 
 
 class Settings(BaseModel):
@@ -27,7 +31,7 @@ def read_config(path: Path | None, overrides: Sequence[str] = ()) -> dict[str, A
         key, equals, text = override.partition("=")
         if not equals:
             raise InputError(f"--set takes key=value, not {override!r}")
-        *parents, leaf = key.strip().split(".")
+        *parents, leaf = [part.strip('"') for part in _KEY_PART.findall(key.strip())] or [""]
         table = tables
         for parent in parents:
             table = table.setdefault(parent, {})

@@ -150,9 +150,9 @@ def with_advantages(
 
 def _episode(saved: SavedGroup, index: int, result: Result, rule: Rule, aligner: Aligner) -> tuple[list[int], Episode]:
     rollout, token_ids = saved.group.rollouts[index], saved.rollouts[index].token_ids
-    if token_ids is not None and Kind.SCALAR in rule.takes:  # such a rule needs only the number of tokens
+    if token_ids is not None and (isinstance(result, Scalar) or not rule.reads_steps):  # their number is enough
         return token_ids, Episode(result, np.zeros(len(token_ids), np.intp), truncated=rollout.truncated)
-    if Kind.SCALAR not in rule.takes:
+    if rule.reads_steps:
         result = _located(result, rollout)
     text = aligner.encode(rollout.response) if token_ids is None else aligner.match(rollout.response, token_ids)
     return text.token_ids, Episode(result, text.token_steps(spans_of(result)), truncated=rollout.truncated)

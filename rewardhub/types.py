@@ -140,8 +140,11 @@ class StepScores:
     score: float
     step_scores: tuple[float, ...]
     spans: tuple[Span, ...] = ()
+    threshold: float | None = None  # the scorer's own, below which a step is a mistake
 
-    def first_below(self, threshold: float) -> int | None:
+    def first_below(self, threshold: float | None = None) -> int | None:
+        """The first wrong step. The threshold is by default the scorer's own, or else 0.5."""
+        threshold = next(each for each in (threshold, self.threshold, 0.5) if each is not None)
         return next((index for index, score in enumerate(self.step_scores) if score < threshold), None)
 
 

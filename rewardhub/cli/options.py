@@ -1,9 +1,12 @@
 """Options that several commands share."""
 
 import logging
+import sys
+from collections.abc import Iterator
+from contextlib import contextmanager, redirect_stdout
 from enum import StrEnum
 from pathlib import Path
-from typing import TYPE_CHECKING, Annotated, Any, get_args
+from typing import TYPE_CHECKING, Annotated, Any, TextIO, get_args
 
 from typer import Argument, Option
 
@@ -23,6 +26,9 @@ class Precision(StrEnum):
 
 
 RolloutsFile = Annotated[str, Argument(metavar="FILE", help="Rollouts, one group a row; - is standard input.")]
+Scorers = Annotated[
+    list[str], Option("--scorer", metavar="NAME", help="A scorer's name, or your own package.module:Name; repeatable.")
+]
 Column = Annotated[
     list[str] | None,
     Option("--column", metavar="FIELD=COLUMN", help="Read a field from this column, as in answer=gold; repeatable."),
@@ -49,6 +55,14 @@ Limit = Annotated[int | None, Option(min=1, metavar="N", help="Sample N groups f
 Seed = Annotated[int, Option(min=0, metavar="N", help="The random seed.")]
 Timeout = Annotated[float, Option(metavar="SECONDS", help="Each group's deadline, waiting included.")]
 Concurrency = Annotated[int, Option(min=1, metavar="N", help="Groups in flight at once.")]
+
+
+@contextmanager
+def data_output() -> Iterator[TextIO]:
+    """Standard output. Meanwhile, what a plugin prints goes to standard error, and so stays out of the data."""
+    output = sys.stdout
+    with redirect_stdout(sys.stderr):
+        yield output
 
 
 def given(**values: Any) -> dict[str, Any]:

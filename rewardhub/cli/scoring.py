@@ -1,6 +1,5 @@
 """Commands that serve scorers or apply them to saved rollouts."""
 
-import sys
 from contextlib import nullcontext
 from itertools import islice
 from pathlib import Path
@@ -23,9 +22,16 @@ def serve(
     allow_unauthenticated: Annotated[
         bool, Option("--allow-unauthenticated", help="Listen beyond loopback without REWARDHUB_TOKEN.")
     ] = False,
+    http_port: Annotated[
+        int | None, Option(metavar="N", help="Also answer OpenRLHF and slime, over HTTP on this port.")
+    ] = None,
     metrics_port: Annotated[int | None, Option(metavar="N", help="Serve Prometheus metrics on this port.")] = None,
     log_format: Annotated[str | None, Option(metavar="NAME", help="text, or json, which also logs each call.")] = None,
     config_option: Annotated[Path | None, Option("--config", metavar="FILE", help="The same as CONFIG.")] = None,
+    added: Annotated[
+        list[str] | None,
+        Option("--scorer", metavar="NAME", help="Add this scorer, such as your own package.module:Name; repeatable."),
+    ] = None,
     prm: options.Prm = None,
     judge_url: options.JudgeUrl = None,
     judge_model: options.JudgeModel = None,
@@ -52,19 +58,22 @@ def serve(
         host=host,
         port=port,
         allow_unauthenticated=allow_unauthenticated or None,
+        http_port=http_port,
         metrics_port=metrics_port,
         log_format=log_format,
     )
+    is_listed = bool(config and settings.scorers)
+    settings.scorers.update({name: {} for name in added or () if name not in settings.scorers})
     if settings.log_format == "json":
         log_as_json()
     access = Access.of(settings)  # before the models, which may take minutes to load
-    scorers = settings.load(settings.scorers) if config and settings.scorers else settings.load_with_defaults()
+    scorers = settings.load(settings.scorers) if is_listed else settings.load_with_defaults()
     run.serve(scorers, settings, access)
 
 
 def score(
     file: options.RolloutsFile,
-    scorers: Annotated[list[str], Option("--scorer", metavar="NAME", help="Repeatable.")],
+    scorers: options.Scorers,
     out: Annotated[Path | None, Option(metavar="FILE", help="A new file to write to, instead of printing.")] = None,
     resume: Annotated[bool, Option("--resume", help="Carry on after the rows that --out holds.")] = False,
     columns: options.Column = None,
@@ -98,7 +107,7 @@ def score(
     settings = options.server_config(
         server, config, overrides, prm, judge_url, judge_model, judge_reference, groups, dtype=dtype, cache=cache
     )
-    with locked(out) if out else nullcontext(sys.stdout) as output:
+    with options.data_output() as printed, locked(out) if out else nullcontext(printed) as output:
         if out and out.stat().st_size and not resume:
             raise InputError(f"{out} already exists: choose another --out, or --resume")
         done = resume_scoring(out, groups, scorers) if out and resume else 0
@@ -113,7 +122,11 @@ def advantages(
     file: options.RolloutsFile,
     scorer: Annotated[str, Option(metavar="NAME", help="Whose saved scores to read.")],
     rule: Annotated[
-        str, Option(metavar="NAME", help="outcome, mixed, cliff, teacher, step, step-sum, step-min or asymmetric.")
+        str,
+        Option(
+            metavar="NAME",
+            help="outcome, mixed, cliff, teacher, step, step-sum, step-min, asymmetric, or your package.module:Name.",
+        ),
     ],
     tokenizer: Annotated[str, Option(metavar="MODEL", help="The policy's tokenizer.")],
     columns: options.Column = None,
@@ -135,12 +148,13 @@ def advantages(
     credit_rule = make_rule(rule, read_config(None, overrides or ()))
     groups = RolloutsFile(file, options.columns(columns))
     rows = with_advantages(groups, scorer, credit_rule, Aligner(load_tokenizer(tokenizer)), verifier)
-    sys.stdout.writelines(map(json_line, rows))
+    with options.data_output() as output:
+        output.writelines(map(json_line, rows))
 
 
 def compare(
     file: options.RolloutsFile,
-    scorers: Annotated[list[str], Option("--scorer", metavar="NAME", help="Repeatable.")],
+    scorers: options.Scorers,
     out: options.Out,
     columns: options.Column = None,
     server: options.Server = None,
@@ -155,8 +169,8 @@ def compare(
     splitter: options.Splitter = None,
     aggregation: options.Aggregation = None,
     threshold: Annotated[
-        float, Option(min=0, max=1, metavar="P", help="A PRM's first mistake is its first step below P.")
-    ] = 0.5,
+        float | None, Option(min=0, max=1, metavar="P", help="A step below P is wrong. Default: the PRM's own, or 0.5.")
+    ] = None,
     limit: options.Limit = None,
     seed: options.Seed = 0,
     timeout: options.Timeout = 3600.0,

@@ -17,7 +17,7 @@ from rewardhub.errors import InputError
 from rewardhub.report.browser import ShownGroup
 from rewardhub.rpc.client import Client
 from rewardhub.saved import score_saved
-from rewardhub.types import Abstention, GroupResults, Kind, ScorerInfo, outcome_of, work_of
+from rewardhub.types import Abstention, GroupResults, Kind, ScorerInfo, StepScores, outcome_of, work_of
 
 FORMAT_VERSION = 1
 _SHOWN_GROUPS = 30
@@ -39,7 +39,7 @@ def labelling_verifier(saved: SavedGroup) -> str | None:
 
 class Comparison:
     def __init__(
-        self, client: Client, groups: Sequence[SavedGroup], splitter: str | None, threshold: float, seed: int
+        self, client: Client, groups: Sequence[SavedGroup], splitter: str | None, threshold: float | None, seed: int
     ) -> None:
         self._client, self._groups = client, groups
         self._splitter, self._threshold, self._seed = splitter, threshold, seed
@@ -166,6 +166,7 @@ class Comparison:
         return {
             **{field: getattr(run.info, field) for field in ("kind", "model", "revision", "sees_answer")},
             "splitter": run.info.splitter and " and ".join(sorted(sources)),
+            "own_threshold": next((result.threshold for result in results if isinstance(result, StepScores)), None),
             "measures": self._estimate(compared, observe)
             | self._estimate(range(len(run.results)), observe_abstentions),
             "abstentions": Counter(result.reason.value for result in results if isinstance(result, Abstention)),

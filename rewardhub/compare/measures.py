@@ -55,7 +55,9 @@ def ranking(results: Sequence[Result], correct: Sequence[bool]) -> Iterator[Obse
         yield "ranking_accuracy", fmean((a > b) + (a == b) / 2 for a in right for b in wrong)
 
 
-def judging(result: Result, correct: bool | None, step_label: int | None, threshold: float) -> Iterator[Observation]:
+def judging(
+    result: Result, correct: bool | None, step_label: int | None, threshold: float | None
+) -> Iterator[Observation]:
     """For a scorer that reads steps. A step label, where -1 is "all right", outranks `correct` as the truth."""
     if isinstance(result, FirstMistake):
         accepted, index = result.accepted, result.first_mistake

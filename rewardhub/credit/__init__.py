@@ -6,18 +6,29 @@ from typing import Any
 from rewardhub.config import validate
 from rewardhub.credit.asymmetric import Asymmetric
 from rewardhub.credit.base import Rule
+from rewardhub.credit.checked import CheckedRule
 from rewardhub.credit.cliff import Cliff
 from rewardhub.credit.mixed import Mixed
 from rewardhub.credit.outcome import Outcome
 from rewardhub.credit.step import Step, StepMin, StepSum
 from rewardhub.credit.teacher import Teacher
 from rewardhub.errors import InputError
+from rewardhub.plugins import RULE_GROUP, find_plugin, load_plugin, plugin_names
 
 _RULE_TYPES: list[type[Rule]] = [Outcome, Mixed, Cliff, Teacher, Step, StepSum, StepMin, Asymmetric]
 RULES = {rule.name: rule for rule in _RULE_TYPES}
 
 
 def make_rule(name: str, options: Mapping[str, Any] | None = None) -> Rule:
-    if name not in RULES:
-        raise InputError(f"unknown rule {name!r}: choose from {', '.join(RULES)}")
-    return validate(RULES[name], options or {}, f"options of the rule {name}")
+    """`name` is a built-in rule's, an entry point's, or an import path."""
+    plugin = plugin_rule(name)
+    if not plugin and name not in RULES:
+        names = ", ".join([*RULES, *plugin_names(RULE_GROUP)])
+        raise InputError(f"unknown rule {name!r}: choose from {names}, or give your own as package.module:Name")
+    rule = validate(plugin or RULES[name], options or {}, f"options of the rule {name}")
+    return validate(CheckedRule, {"rule": rule}, f"the rule {name}") if plugin else rule
+
+
+def plugin_rule(name: str) -> type[Rule] | None:
+    entry = find_plugin(RULE_GROUP, name, RULES)
+    return load_plugin(entry, Rule) if entry else None  # type: ignore[type-abstract]

@@ -13,6 +13,7 @@ class Asymmetric(Rule):
     """
 
     name: ClassVar[str] = "asymmetric"
+    reads_steps: ClassVar[bool] = False
 
     def assign(self, episodes: Sequence[Episode]) -> Credit:
         return Credit(spread(np.minimum(standardize(rollout_scores(episodes)), 0.0), episodes))

@@ -2,15 +2,16 @@
 
 from abc import abstractmethod
 from collections import Counter
-from collections.abc import Sequence
+from collections.abc import Sequence, Set
 from dataclasses import dataclass, field
-from typing import ClassVar
+from typing import Any, ClassVar
 
 import numpy as np
 from numpy.typing import NDArray
 
 from rewardhub.config import Settings
 from rewardhub.errors import InputError
+from rewardhub.plugins import import_path
 from rewardhub.types import Abstention, Kind, Result
 
 Floats = NDArray[np.float64]
@@ -51,8 +52,15 @@ class Credit:
 class Rule(Settings):
     """Turns one group's results into per-token advantages. Its fields are its options."""
 
-    name: ClassVar[str]
-    takes: ClassVar[frozenset[Kind]] = frozenset(Kind)
+    name: ClassVar[str]  # by default the class's import path
+    takes: ClassVar[Set[Kind]] = frozenset(Kind)
+    reads_steps: ClassVar[bool] = True  # without that, a saved rollout's ids need not be placed in its text
+    code_version: ClassVar[str] = ""  # of a user's rule; by default a digest of the class's code
+
+    @classmethod
+    def __pydantic_init_subclass__(cls, **kwargs: Any) -> None:
+        if "name" not in vars(cls):
+            cls.name = import_path(cls)
 
     @abstractmethod
     def assign(self, episodes: Sequence[Episode]) -> Credit: ...

@@ -22,7 +22,7 @@ class Cliff(VerdictRule):
     takes: ClassVar[frozenset[Kind]] = frozenset({Kind.FIRST_MISTAKE, Kind.STEP_SCORES})
 
     prefix_weight: float = Field(0.0, alias="lambda", ge=0, le=1)
-    threshold: float = 0.5  # a PRM's first mistake is its first step below this
+    threshold: float | None = None  # a PRM's first mistake is its first step below this; by default the PRM's own
 
     def verdict_of(self, result: FirstMistake | StepScores) -> tuple[bool, int | None]:
         if isinstance(result, FirstMistake):

@@ -12,6 +12,7 @@ class Mixed(Rule):
     """
 
     name: ClassVar[str] = "mixed"
+    reads_steps: ClassVar[bool] = False
 
     alpha: float = 1.0
     beta: float = 1.0

@@ -11,6 +11,7 @@ class Outcome(Rule):
     """
 
     name: ClassVar[str] = "outcome"
+    reads_steps: ClassVar[bool] = False
 
     def assign(self, episodes: Sequence[Episode]) -> Credit:
         return Credit(spread(standardize(rollout_scores(episodes)), episodes))

@@ -18,6 +18,7 @@ class _SavedResult(BaseModel):
     status: Literal["ok", "abstained"] = "ok"
     score: float | None = None
     step_scores: Annotated[tuple[float, ...], Field(min_length=1)] | None = None
+    threshold: float | None = None
     first_mistake: StrictInt | None = None
     explanation: str | None = None
     spans: tuple[tuple[Offset, Offset], ...] | None = None
@@ -41,7 +42,7 @@ def result_from_json(fields: Mapping[str, Any], where: str) -> Result:
         return Abstention(saved.reason, saved.detail or "")
     assert saved.score is not None
     if saved.step_scores:
-        return StepScores(saved.score, saved.step_scores, saved.spans or ())
+        return StepScores(saved.score, saved.step_scores, saved.spans or (), saved.threshold)
     if "first_mistake" in saved.model_fields_set:
         return FirstMistake(saved.score, saved.first_mistake, saved.explanation or "", saved.spans or ())
     return Scalar(saved.score)
@@ -50,4 +51,4 @@ def result_from_json(fields: Mapping[str, Any], where: str) -> Result:
 def result_to_json(result: Result) -> dict[str, Any]:
     if isinstance(result, Abstention):
         return {"status": "abstained", "reason": result.reason.value, "detail": result.detail}
-    return {"status": "ok", **vars(result)}
+    return {"status": "ok"} | {k: value for k, value in vars(result).items() if (k, value) != ("threshold", None)}

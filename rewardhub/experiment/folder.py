@@ -7,12 +7,14 @@ from functools import cache
 from pathlib import Path
 from typing import Any
 
+from rewardhub.config import flattened
 from rewardhub.data.problems import digest_of, read_problems
 from rewardhub.data.records import FieldName
 from rewardhub.errors import InputError
 from rewardhub.experiment.recipe import Experiment
 from rewardhub.output import locked, read_versioned_json, require_empty, write_json
 from rewardhub.pretrained import revision_of
+from rewardhub.scorers.registry import scorer_config
 from rewardhub.train.recipe import Recipe
 from rewardhub.train.run_folder import decisive
 
@@ -87,6 +89,10 @@ def _settings(recipe: Recipe) -> dict[str, Any]:
     """Defaults are left out, so that a later release's new settings change nothing."""
     tables = recipe.model_dump(mode="json", exclude_defaults=True)
     tables["reward"]["scorers"] = {name: recipe.reward.scorers.get(name, {}) for name in recipe.scorer_names}
+    for name, table in {} if recipe.reward.server else tables["reward"]["scorers"].items():
+        # An edited plugin is another scorer, as a retrained model is.
+        found = flattened(scorer_config(name, table).decisive)
+        tables["reward"]["scorers"][name] = table | {k: v for k, v in found.items() if k.endswith("code_version")}
     return decisive(tables)
 
 

@@ -9,7 +9,7 @@ from pydantic import ConfigDict, Field, StringConstraints, model_validator
 from rewardhub.config import Settings, flattened, merged, validate
 from rewardhub.errors import InputError
 from rewardhub.scorers.judge.config import TokenPrice
-from rewardhub.scorers.registry import DEFAULT_SCORERS
+from rewardhub.scorers.registry import check_named
 from rewardhub.server.config import ServerConfig
 from rewardhub.steps import Splitter
 from rewardhub.train.recipe import EvalSettings, Recipe, RewardSettings
@@ -115,20 +115,24 @@ class Experiment:
             arms[name] = Arm(recipe, flattened(table.differs), seeds)
         if unused := own.prices.keys() - {arm.source for arm in arms.values()}:
             raise InputError(f"{where}: prices.{min(unused)}: no arm uses a scorer or teacher of that name")
-        verified = shared.reward.model_copy(update={"scorer": shared.eval_verifier, "rule": "outcome", "options": {}})
-        shared = shared.model_copy(update={"reward": verified})
+        verified: dict[str, Any] = {
+            "scorer": shared.eval_verifier,
+            "rule": "outcome",
+            "options": {},
+            "rule_version": None,
+        }
+        shared = shared.model_copy(update={"reward": shared.reward.model_copy(update=verified)})
         return cls(arms, own.seeds, shared, own.prices, own.audit, own.caveat)
 
 
 def _check_scorers(recipe: Recipe, where: str) -> None:
     """Here a typo costs a second; in a run it would fail once for each seed."""
     validate(ServerConfig, {"scorers": recipe.reward.scorers}, where)
-    known = dict.fromkeys([*recipe.reward.scorers, *DEFAULT_SCORERS])
-    for name in recipe.scorer_names:
-        if name not in known and not recipe.reward.server:
-            raise InputError(
-                f"{where}: unknown scorer {name!r}: there are {', '.join(known)}; reward.scorers adds more"
-            )
+    for name in () if recipe.reward.server else recipe.scorer_names:
+        try:
+            check_named(name, recipe.reward.scorers, "and reward.scorers adds more")
+        except InputError as error:
+            raise InputError(f"{where}: {error}") from None
 
 
 def _pinned_evaluation(shared: Recipe) -> EvalSettings:

@@ -46,11 +46,17 @@ def _member(enum: type[Member], number: int) -> Member:
     raise InputError(f"unknown {enum.__name__.lower()} {number}: the other end may be a newer rewardhub")
 
 
-def encode_request(scorer: str, group: Group, aggregation: str | None, reproducible: bool) -> pb.ScoreRequest:
+def request_for(
+    scorer: str, groups: Iterable[Group], aggregation: str | None, reproducible: bool = False
+) -> pb.ScoreRequest:
     if aggregation and aggregation not in tuple(Aggregation):
         raise InputError(f"unknown aggregation {aggregation!r}: choose {', '.join(Aggregation)}")
     name = _enum_name(Aggregation(aggregation)) if aggregation else None
-    request = pb.ScoreRequest(scorer=scorer, groups=[encode_group(group)], aggregation=name, reproducible=reproducible)
+    return pb.ScoreRequest(scorer=scorer, groups=map(encode_group, groups), aggregation=name, reproducible=reproducible)
+
+
+def encode_request(scorer: str, group: Group, aggregation: str | None, reproducible: bool) -> pb.ScoreRequest:
+    request = request_for(scorer, [group], aggregation, reproducible)
     if (size := request.ByteSize()) > MAX_MESSAGE_BYTES:
         raise InputError(f"a group takes {size / 2**20:,.0f} MiB, and a call holds {MAX_MESSAGE_BYTES / 2**20:g}")
     return request
@@ -100,8 +106,8 @@ def _encode_result(result: Result) -> pb.Result:
     match result:
         case Scalar(score):
             return pb.Result(scalar=pb.Scalar(score=score))
-        case StepScores(score, step_scores, spans):
-            steps = pb.StepScores(score=score, step_scores=step_scores, spans=_encode_spans(spans))
+        case StepScores(score, step_scores, spans, threshold):
+            steps = pb.StepScores(score=score, step_scores=step_scores, spans=_encode_spans(spans), threshold=threshold)
             return pb.Result(step_scores=steps)
         case FirstMistake(score, index, words, spans):
             verdict = pb.FirstMistake(
@@ -118,7 +124,8 @@ def _decode_result(result: pb.Result) -> Result:
             return Scalar(result.scalar.score)
         case "step_scores":
             steps = result.step_scores
-            return StepScores(steps.score, tuple(steps.step_scores), _decode_spans(steps.spans))
+            threshold = steps.threshold if steps.HasField("threshold") else None
+            return StepScores(steps.score, tuple(steps.step_scores), _decode_spans(steps.spans), threshold)
         case "first_mistake":
             verdict = result.first_mistake
             index = verdict.index if verdict.HasField("index") else None

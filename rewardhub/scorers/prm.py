@@ -84,6 +84,7 @@ class PrmScorer(CachingScorer):
         if config.separator and public != "trl":
             raise InputError(f"separator is for the format trl, which {name} is not in")
         prm: Prm | PublicPrm
+        self._threshold = None
         if public:
             prm = FORMATS[public](name, config.dtype, device, config.separator)
             kind, splitter, max_tokens, aggregation = Kind.STEP_SCORES, prm.splitter, prm.max_tokens, Aggregation.MIN
@@ -92,6 +93,8 @@ class PrmScorer(CachingScorer):
             prm = Prm.load(name, config.dtype, device)
             kind, reading = Kind.SCALAR if prm.format.outcome_only else Kind.STEP_SCORES, []
             splitter, max_tokens, aggregation = prm.format.splitter, prm.format.max_tokens, prm.format.aggregation
+            if config.neutral == "good":  # as when it was picked
+                self._threshold = prm.format.threshold
         if config.aggregation and kind == Kind.SCALAR:
             raise InputError(f"{name} is an ORM, and gives no step scores to aggregate")
         self.info = ScorerInfo(kind, name, revision_of(name), config.splitter or splitter, max_tokens)
@@ -114,5 +117,7 @@ class PrmScorer(CachingScorer):
             for step, score in zip(rollout.steps, output, strict=True):
                 score, next_steps = next_steps.setdefault(step.strip(), (score, {}))
                 scores.append(score)
-            is_orm = self.info.kind == Kind.SCALAR
-            yield Scalar(scores[-1]) if is_orm else StepScores(self._aggregation.of(scores), tuple(scores))
+            if self.info.kind == Kind.SCALAR:  # an ORM
+                yield Scalar(scores[-1])
+            else:
+                yield StepScores(self._aggregation.of(scores), tuple(scores), threshold=self._threshold)

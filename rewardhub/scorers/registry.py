@@ -6,7 +6,9 @@ from typing import Any
 
 from rewardhub.config import Dtype, validate
 from rewardhub.errors import InputError
-from rewardhub.scorers.base import ModelConfig, ScorerConfig
+from rewardhub.plugins import SCORER_GROUP, find_plugin, load_plugin, plugin_names
+from rewardhub.scorers.base import ScorerConfig
+from rewardhub.scorers.custom import CustomScorer
 
 _CONFIG_OF_TYPE = {
     "math": "rewardhub.scorers.verifier:MathConfig",
@@ -27,12 +29,27 @@ DEFAULT_SCORERS = ("math", "code", "consistency", "tfidf")
 def scorer_config(name: str, table: Mapping[str, Any], dtype: Dtype | None = None) -> ScorerConfig:
     """Validate a scorer's table. Its `type` defaults to its name; `dtype`, if given, overrides a model's."""
     options = dict(table)
-    scorer_type = str(options.pop("type", name))
-    if scorer_type not in _CONFIG_OF_TYPE:
-        raise InputError(
-            f"scorers.{name}: unknown type {scorer_type!r}; set type to one of {', '.join(_CONFIG_OF_TYPE)}"
-        )
-    config = resolve_name(_CONFIG_OF_TYPE[scorer_type])
-    if dtype and issubclass(config, ModelConfig):
+    config = _config_of(str(options.pop("type", name)), f"scorers.{name}")
+    if dtype and "dtype" in config.model_fields and not issubclass(config, CustomScorer):
         options["dtype"] = dtype
     return validate(config, options, f"scorers.{name}")
+
+
+def _config_of(scorer_type: str, where: str) -> type[ScorerConfig]:
+    if entry := find_plugin(SCORER_GROUP, scorer_type, _CONFIG_OF_TYPE):
+        return load_plugin(entry, CustomScorer)  # type: ignore[type-abstract]
+    if scorer_type not in _CONFIG_OF_TYPE:
+        types = ", ".join([*_CONFIG_OF_TYPE, *plugin_names(SCORER_GROUP)])
+        raise InputError(
+            f"{where}: unknown type {scorer_type!r}; set type to one of {types}, or to your own package.module:Name"
+        )
+    return resolve_name(_CONFIG_OF_TYPE[scorer_type])
+
+
+def check_named(name: str, tables: Mapping[str, Mapping[str, Any]], remedy: str) -> None:
+    """Refuse a scorer that cannot be made. A default one needs no table, nor does a plugin."""
+    known = dict.fromkeys([*tables, *DEFAULT_SCORERS])
+    if name not in known and not find_plugin(SCORER_GROUP, name, _CONFIG_OF_TYPE):
+        names = ", ".join(known | dict.fromkeys(plugin_names(SCORER_GROUP)))
+        raise InputError(f"unknown scorer {name!r}: there are {names}; package.module:Name is your own, {remedy}")
+    scorer_config(name, tables.get(name, {}))

@@ -11,10 +11,10 @@ from typing import Any, Literal, Self
 from pydantic import Field, model_validator
 
 from rewardhub.config import Dtype, Settings
-from rewardhub.errors import InputError, RewardHubError, naming_missing_extras
+from rewardhub.errors import RewardHubError, naming_missing_extras
 from rewardhub.scorers.base import Scorer
 from rewardhub.scorers.cache import Cache
-from rewardhub.scorers.registry import DEFAULT_SCORERS, scorer_config
+from rewardhub.scorers.registry import DEFAULT_SCORERS, check_named, scorer_config
 
 log = logging.getLogger(__name__)
 
@@ -46,6 +46,7 @@ class ServerConfig(Settings):
     port: int = Field(50051, ge=0, le=65535)  # 0 takes any free port
     allow_unauthenticated: bool = False  # beyond loopback, without a token
     tls: Tls | None = None
+    http_port: int | None = Field(None, ge=0, le=65535)  # for OpenRLHF and slime
     metrics_port: int | None = Field(None, ge=0, le=65535)
     log_format: Literal["text", "json"] = "text"
     limits: Limits = Limits()
@@ -61,15 +62,11 @@ class ServerConfig(Settings):
         return self
 
     def load(self, names: Iterable[str]) -> LoadedScorers:
-        """Load just these scorers. A default one needs no table."""
+        """Load just these scorers. A default one or a plugin needs no table."""
         names = list(dict.fromkeys(names))
-        known = dict.fromkeys([*self.scorers, *DEFAULT_SCORERS])
+        remedy = "--prm MODEL adds prm, --judge-url and --judge-model add judge, and a config can add more"
         for name in names:
-            if name not in known:
-                raise InputError(
-                    f"unknown scorer {name!r}: there are {', '.join(known)}. "
-                    "--prm MODEL adds prm, --judge-url and --judge-model add judge, and a config can add more"
-                )
+            check_named(name, self.scorers, remedy)
         cache = Cache(self.cache and self.cache.expanduser(), self.cache_mb * 1e6)
         return LoadedScorers({name: self._build(name, cache) for name in names}, cache=cache)
 

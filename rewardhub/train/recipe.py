@@ -6,8 +6,9 @@ from typing import Any, Literal, Self
 from pydantic import Field, model_validator
 
 from rewardhub.config import Settings
-from rewardhub.credit import make_rule
+from rewardhub.credit import make_rule, plugin_rule
 from rewardhub.data.records import FieldName
+from rewardhub.plugins import RULE_GROUP, code_version, find_plugin
 from rewardhub.server.config import ServerConfig
 from rewardhub.steps import Splitter
 from rewardhub.train.optimize import OptimizerSettings
@@ -57,6 +58,7 @@ class RewardSettings(Settings):
     scorer: str | None = None
     rule: str = "outcome"
     options: dict[str, Any] = Field(default_factory=dict)  # the rule's
+    rule_version: str | None = None  # filled in for a plugin, so that a run does not go on under an edited rule
     verifier: str = "math"  # gives the outcomes and the accuracy; "none" for data without answers
     teacher: str | None = None  # the model for on-policy distillation
     splitter: Splitter | None = None
@@ -68,6 +70,14 @@ class RewardSettings(Settings):
     timeout: float = Field(3600.0, gt=0)  # seconds for one group
     patience: float = Field(900.0, ge=0)  # seconds to wait for a server that has gone
     max_failure_rate: float = Field(0.5, ge=0, le=1)
+
+    @model_validator(mode="before")
+    @classmethod
+    def _note_the_rules_version(cls, table: Any) -> Any:
+        rule = table.get("rule") if isinstance(table, dict) else None
+        if isinstance(rule, str) and find_plugin(RULE_GROUP, rule, (DISTILL, DISTILL_ON_POLICY)):
+            return {"rule_version": code_version(plugin_rule(rule))} | table
+        return table
 
     @model_validator(mode="after")
     def _check_names(self) -> Self:

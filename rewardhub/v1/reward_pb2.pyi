@@ -195,14 +195,16 @@ class Scalar(_message.Message):
     def __init__(self, score: _Optional[float] = ...) -> None: ...
 
 class StepScores(_message.Message):
-    __slots__ = ("score", "step_scores", "spans")
+    __slots__ = ("score", "step_scores", "spans", "threshold")
     SCORE_FIELD_NUMBER: _ClassVar[int]
     STEP_SCORES_FIELD_NUMBER: _ClassVar[int]
     SPANS_FIELD_NUMBER: _ClassVar[int]
+    THRESHOLD_FIELD_NUMBER: _ClassVar[int]
     score: float
     step_scores: _containers.RepeatedScalarFieldContainer[float]
     spans: _containers.RepeatedCompositeFieldContainer[Span]
-    def __init__(self, score: _Optional[float] = ..., step_scores: _Optional[_Iterable[float]] = ..., spans: _Optional[_Iterable[_Union[Span, _Mapping]]] = ...) -> None: ...
+    threshold: float
+    def __init__(self, score: _Optional[float] = ..., step_scores: _Optional[_Iterable[float]] = ..., spans: _Optional[_Iterable[_Union[Span, _Mapping]]] = ..., threshold: _Optional[float] = ...) -> None: ...
 
 class FirstMistake(_message.Message):
     __slots__ = ("score", "index", "explanation", "spans")
