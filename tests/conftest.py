@@ -1,6 +1,7 @@
 import json
 import os
 import random
+import subprocess
 from contextlib import redirect_stdout
 from io import StringIO
 from pathlib import Path
@@ -98,6 +99,15 @@ def hub(address):
 def endpoint():
     with FakeEndpoint() as fake:
         yield fake
+
+
+@pytest.fixture
+def certified(tmp_path):
+    """A server's `tls` table."""
+    certificate, key = tmp_path / "cert.pem", tmp_path / "key.pem"
+    signing = "-x509 -newkey rsa:2048 -nodes -subj /CN=test -addext subjectAltName=IP:127.0.0.1".split()  # noqa: SIM905
+    subprocess.run(["openssl", "req", *signing, "-out", certificate, "-keyout", key], check=True, capture_output=True)
+    return {"certificate": certificate, "key": key}
 
 
 @pytest.fixture

@@ -272,16 +272,9 @@ def test_an_errors_message_stays_out_of_the_log(caplog, tiny_prm, monkeypatch):
     assert (caplog.text.count("ValueError at"), "private words" in caplog.text) == (2, False)
 
 
-def test_a_deployed_server(tmp_path, endpoint, monkeypatch):
+def test_a_deployed_server(certified, tmp_path, endpoint, monkeypatch):
     """TLS, a token, metrics, JSON logs, and a drain on SIGTERM."""
-    certificate, key, config, released = (
-        tmp_path / "cert.pem",
-        tmp_path / "key.pem",
-        tmp_path / "a.toml",
-        threading.Event(),
-    )
-    signing = "-x509 -newkey rsa:2048 -nodes -subj /CN=test -addext subjectAltName=IP:127.0.0.1".split()  # noqa: SIM905
-    subprocess.run(["openssl", "req", *signing, "-out", certificate, "-keyout", key], check=True, capture_output=True)
+    (certificate, key), config, released = certified.values(), tmp_path / "a.toml", threading.Event()
     with pytest.raises(InputError, match="not a PEM certificate"):
         Access.of(ServerConfig(tls={"certificate": key, "key": certificate}))
     config.write_text(f"""

@@ -14,6 +14,7 @@ import grpc
 from rewardhub.errors import InputError
 from rewardhub.rpc.channel import TOKEN_VARIABLE, bearer
 from rewardhub.server.config import ServerConfig, Tls
+from rewardhub.types import encodable
 
 log = logging.getLogger(__name__)
 
@@ -22,6 +23,7 @@ log = logging.getLogger(__name__)
 class Access:
     authorization: str | None = field(default=None, repr=False)  # the header that callers must send
     credentials: grpc.ServerCredentials | None = None
+    ssl_context: ssl.SSLContext | None = None  # the same certificate, for HTTP
 
     @classmethod
     def of(cls, config: ServerConfig) -> "Access":
@@ -34,19 +36,22 @@ class Access:
                 )
             if authorization and not config.tls:
                 log.warning("without [tls], the token and the rollouts cross the network unencrypted")
-        return cls(authorization, _credentials(config.tls) if config.tls else None)
+        return cls(authorization, *_credentials(config.tls)) if config.tls else cls(authorization)
+
+    def admits(self, header: str) -> bool:
+        return not self.authorization or hmac.compare_digest(encodable(header).encode(), self.authorization.encode())
 
 
 class TokenCheck(grpc.aio.ServerInterceptor):
     """Health is left open, because an orchestrator's probes send no token."""
 
-    def __init__(self, authorization: str, on_refusal: Callable[[], None]) -> None:
-        self._expected, self._on_refusal = authorization.encode(), on_refusal
+    def __init__(self, access: Access, on_refusal: Callable[[], None]) -> None:
+        self._access, self._on_refusal = access, on_refusal
 
     async def intercept_service(self, continuation: Any, handler_call_details: Any) -> Any:
         given = dict(handler_call_details.invocation_metadata).get("authorization", "")
         is_open = handler_call_details.method.startswith("/grpc.health.v1.Health/")
-        if is_open or hmac.compare_digest(given.encode(), self._expected):
+        if is_open or self._access.admits(given):
             return await continuation(handler_call_details)
         return grpc.stream_stream_rpc_method_handler(self._refuse)  # as a stream, so that no message is read
 
@@ -63,11 +68,12 @@ def _is_loopback(host: str) -> bool:
     return all(ip_address(address[0]).is_loopback for *_, address in found)
 
 
-def _credentials(tls: Tls) -> grpc.ServerCredentials:
+def _credentials(tls: Tls) -> tuple[grpc.ServerCredentials, ssl.SSLContext]:
     certificate, key = tls.certificate.expanduser(), tls.key.expanduser()
     pair = key.read_bytes(), certificate.read_bytes()
+    context = ssl.SSLContext(ssl.PROTOCOL_TLS_SERVER)
     try:  # gRPC would only say that it cannot bind the port
-        ssl.SSLContext(ssl.PROTOCOL_TLS_SERVER).load_cert_chain(certificate, key, password="")
+        context.load_cert_chain(certificate, key, password="")
     except ssl.SSLError:
         raise InputError(f"tls: {certificate} and {key} are not a PEM certificate and its unencrypted key") from None
-    return grpc.ssl_server_credentials([pair])
+    return grpc.ssl_server_credentials([pair]), context

@@ -49,9 +49,10 @@ async def _serving(scorers: LoadedScorers, config: ServerConfig, access: Access)
         ("grpc.server.max_pending_requests", _PENDING_CALLS),
         ("grpc.server.max_pending_requests_hard_limit", _PENDING_CALLS),
     ]
-    checks = [TokenCheck(access.authorization, count_refusal)] if access.authorization else []
+    checks = [TokenCheck(access, count_refusal)] if access.authorization else []
     server, status = grpc.aio.server(options=options, interceptors=checks), Health(scorers.ready, limits, telemetry)
-    reward_pb2_grpc.add_RewardServiceServicer_to_server(RewardService(scorers, limits, telemetry), server)
+    service = RewardService(scorers, limits, telemetry)
+    reward_pb2_grpc.add_RewardServiceServicer_to_server(service, server)
     health_pb2_grpc.add_HealthServicer_to_server(status.servicer, server)
     reflection.enable_server_reflection([SERVICE_NAME, health.SERVICE_NAME, reflection.SERVICE_NAME], server)
     async with AsyncExitStack() as stack:
@@ -62,7 +63,14 @@ async def _serving(scorers: LoadedScorers, config: ServerConfig, access: Access)
             stack.enter_context(telemetry.served(config.host, config.metrics_port))
         address = _listen(server, config, access)
         await server.start()
-        stack.push_async_callback(server.stop, limits.drain_seconds)
+        stops = [server.stop]
+        stack.push_async_callback(lambda: asyncio.gather(*(stop(limits.drain_seconds) for stop in stops)))
+        if config.http_port is not None:
+            from rewardhub.server.http import HttpPort  # aiohttp would slow the start of every other command
+
+            http = HttpPort(service, config, access, telemetry)
+            stops.append(http.stop)
+            await http.start()
         await status.start()
         stack.push_async_callback(status.stop)
         yield address

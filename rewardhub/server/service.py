@@ -51,10 +51,21 @@ class RewardService(RewardServiceServicer):
         return pb.ListScorersResponse(scorers=map(wire.encode_info, infos))
 
     async def Score(self, request: pb.ScoreRequest, context: grpc.aio.ServicerContext) -> pb.ScoreResponse:
+        try:
+            return await self.answer(request)
+        except Refusal as refusal:
+            hint = [(wire.RETRY_HINT, str(round(1000 * refusal.retry_after)))] if refusal.retry_after else []
+            return await context.abort(refusal.code, str(refusal)[:_MAX_DETAIL], tuple(hint))
+
+    async def answer(self, request: pb.ScoreRequest, has_groups: bool = True) -> pb.ScoreResponse:
+        """For gRPC and HTTP alike. Without `has_groups`, rollouts come apart from their neighbours."""
         started, name, code = time.monotonic(), request.scorer, grpc.StatusCode.CANCELLED
         scored: list[GroupResults] = []
         try:
             scorer = self._find(name)
+            if scorer.info.needs_group and not has_groups:
+                message = f"{name} compares the rollouts of a group, and over HTTP they come one by one: use gRPC"
+                raise Refusal(grpc.StatusCode.FAILED_PRECONDITION, message)
             rollouts = sum(len(group.rollouts) or 1 for group in request.groups)
             with self._queues[name].holding(rollouts, request.ByteSize()):
                 scored = await self._score_groups(scorer, request)
@@ -63,8 +74,7 @@ class RewardService(RewardServiceServicer):
             return pb.ScoreResponse(groups=encoded, seconds=seconds, fingerprint=scorer.info.fingerprint)
         except Refusal as refusal:
             code = refusal.code
-            hint = [(wire.RETRY_HINT, str(round(1000 * refusal.retry_after)))] if refusal.retry_after else []
-            return await context.abort(code, str(refusal)[:_MAX_DETAIL], tuple(hint))
+            raise
         finally:  # an unknown name is the caller's own text
             self._telemetry.record(name if name in self._queues else "", code, time.monotonic() - started, scored)
 

@@ -1,0 +1,112 @@
+"""What OpenRLHF and slime post to a remote reward, read as groups of one rollout."""
+
+import re
+import unicodedata
+from collections.abc import Iterator
+from itertools import islice
+from typing import Any, Self
+
+from pydantic import BaseModel, Field, StrictFloat, StrictInt, StrictStr, model_validator
+
+from rewardhub.config import Settings
+from rewardhub.errors import InputError
+from rewardhub.types import Aggregation, Group, IoTest, Rollout, answer_text
+
+# Both trainers spell out the end token, and "#### 4<|im_end|>" is not the answer 4.
+_END_TOKEN = re.compile(r"(?:<[|\uff5c][^\s<>|\uff5c]{1,40}[|\uff5c]>|</s>|<eos>|<end_of_turn>|<turn\|>)\Z")
+_LEAST_OVERLAP, _MOST_TRIES = 32, 100  # in finding where a prompt was cut
+
+
+class Options(Settings):
+    """A URL's query."""
+
+    floor: float | None = None  # the reward of a rollout that gets no score although nothing failed
+    aggregation: Aggregation | None = None
+    end: str | None = Field(None, min_length=1)  # the policy's end token, if it is not a usual one
+
+    def without_end_token(self, response: str) -> str:
+        return response.removesuffix(self.end) if self.end else _END_TOKEN.sub("", response)
+
+
+class _Label(Settings):
+    """A data set's label is the one field that both trainers pass on, so as an object it carries the others."""
+
+    answer: StrictStr | StrictInt | StrictFloat | None = None
+    problem: str | None = None  # without the chat template
+    reference: str | None = None
+    tests: list[str | IoTest] | None = None
+
+    @model_validator(mode="before")
+    @classmethod
+    def _is_the_answer_unless_an_object(cls, label: Any) -> Any:
+        return label if isinstance(label, dict) else {"answer": label}
+
+    def group(self, prompt: str, response: str) -> Group:
+        answer = None if self.answer in (None, "") else answer_text(self.answer)
+        return Group(self.problem or prompt, [Rollout(response)], answer, self.reference, self.tests or ())
+
+
+class _Message(BaseModel):
+    role: str
+    content: str
+
+
+class SlimeCall(BaseModel):
+    prompt: str | list[_Message]
+    response: str
+    label: _Label = _Label()
+
+    def groups(self, options: Options) -> list[Group]:
+        prompt = self.prompt
+        if not isinstance(prompt, str):
+            prompt = "\n\n".join(message.content for message in prompt if message.role == "user")
+        return [self.label.group(prompt, options.without_end_token(self.response))]
+
+    @staticmethod
+    def reply(rewards: list[float]) -> object:
+        return rewards[0]
+
+
+class OpenRlhfCall(BaseModel):
+    query: list[str]  # each is a prompt and its response, decoded together
+    prompts: list[str]
+    labels: list[_Label] | None = None
+
+    @model_validator(mode="after")
+    def _match(self) -> Self:
+        if len({len(each) for each in (self.query, self.prompts, self.labels) if each is not None}) > 1:
+            raise ValueError("query, prompts and labels must be equally long")
+        return self
+
+    def groups(self, options: Options) -> list[Group]:
+        labels = self.labels or [_Label()] * len(self.query)
+        return [
+            label.group(prompt, options.without_end_token(_response_in(query, prompt)))
+            for query, prompt, label in zip(self.query, self.prompts, labels, strict=True)
+        ]
+
+    @staticmethod
+    def reply(rewards: list[float]) -> object:
+        return {"rewards": rewards, "scores": rewards, "extra_logs": {}}
+
+
+def _response_in(query: str, prompt: str) -> str:
+    """A scorer that read the prompt as the response could find an answer there, so this never guesses."""
+    if query.startswith(prompt):
+        return query[len(prompt) :]
+    query = query.lstrip("\ufffd")  # half of a character, where the prompt was cut
+    printed = "".join(query.split())
+    for form in _decoded_forms(prompt, printed[:_LEAST_OVERLAP]):
+        if printed.startswith(form):
+            *_, last = islice(re.finditer(r"^|\S", " " + query), len(form) + 1)
+            return query[max(last.end() - 1, 0) :].removeprefix(prompt[len(prompt.rstrip()) :])
+    raise InputError("a query does not start with its prompt, so its response cannot be found")
+
+
+def _decoded_forms(prompt: str, start: str) -> Iterator[str]:
+    """Without white space, which tokenizers change. They also normalise, and OpenRLHF cuts a long prompt's start."""
+    forms = ["".join(text.split()) for text in (prompt, *(unicodedata.normalize(f, prompt) for f in ("NFC", "NFKC")))]
+    yield from forms
+    for form in forms if len(start) == _LEAST_OVERLAP else ():
+        cuts = re.finditer(f"(?={re.escape(start)})", form)
+        yield from (form[cut.start() :] for cut in islice(cuts, _MOST_TRIES))
