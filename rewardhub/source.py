@@ -10,7 +10,7 @@ from typing import Any
 from rewardhub.align import Aligner, Tokenized
 from rewardhub.credit import make_rule
 from rewardhub.credit.base import Episode, Floats
-from rewardhub.errors import InputError
+from rewardhub.errors import InputError, RewardHubError
 from rewardhub.rpc.client import Client
 from rewardhub.steps import check_splitter
 from rewardhub.types import (
@@ -28,6 +28,7 @@ from rewardhub.types import (
 )
 
 _SKIPPED = Abstention(Reason.SKIPPED)
+_FEWEST_GROUPS_WATCHED, _GROUPS_WATCHED = 8, 32
 
 
 @dataclass(frozen=True)
@@ -86,6 +87,39 @@ class Rewards:
         return metrics | cost | {"reward_seconds": self.seconds}
 
 
+def excess_of_failures(recent: Sequence[Rewards], max_rate: float) -> tuple[str, str] | None:
+    """What happens more often than `max_rate`, and an example."""
+    rewards = Rewards([group for step in recent for group in step.groups], 0.0)
+    metrics = rewards.metrics
+    for role in ("scorer", "verifier"):
+        if (rate := metrics.get(f"{role}_failure_rate", 0.0)) > max_rate:
+            results = (r for g in rewards.groups for r in (g.results if role == "scorer" else g.checks))
+            [(failure, _)] = Counter(failures(results)).most_common(1)
+            return f"the {role} failed on {rate:.0%} of recent rollouts", failure.detail
+    pairs = (pair for group in rewards.groups for pair in zip(group.results, group.group.rollouts, strict=True))
+    whole = [result for result, rollout in pairs if not rollout.truncated]
+    overlong = [result for result in whole if isinstance(result, Abstention) and result.reason == Reason.OVERLONG]
+    if len(overlong) > max_rate * len(whole):
+        return f"{len(overlong) / len(whole):.0%} of recent rollouts are too long for the scorer", overlong[0].detail
+    return None
+
+
+class FailureWatch:
+    """Stops another trainer whose scorer keeps failing. It counts groups, since a batch there may be only one."""
+
+    def __init__(self, max_rate: float) -> None:
+        if not 0 <= max_rate <= 1:
+            raise InputError("max_failure_rate must be from 0 to 1")
+        self._max_rate = max_rate
+        self._recent: list[RewardedGroup] = []
+
+    def check(self, rewards: Rewards) -> None:
+        self._recent = [*self._recent, *rewards.groups][-max(_GROUPS_WATCHED, len(rewards.groups)) :]
+        excess = excess_of_failures([Rewards(self._recent, 0.0)], self._max_rate)
+        if excess and len(self._recent) >= _FEWEST_GROUPS_WATCHED:
+            raise RewardHubError(f"{excess[0]}, above max_failure_rate: {excess[1]}")
+
+
 class RewardSource:
     """One scorer with one credit rule. A pairing that cannot work is refused here, before any sampling."""
 
@@ -120,7 +154,14 @@ class RewardSource:
             raise InputError(f"{scorer} gives no step scores to aggregate")
         self._splitter = self.scorer.splitter and check_splitter(splitter or self.scorer.splitter)
         self._client, self._aligner, self._aggregation = client, Aligner(tokenizer), aggregation
-        self._reproducible = reproducible
+        self.tokenizer, self._reproducible = tokenizer, reproducible
+
+    def check_group_size(self, size: int, setting: str) -> None:
+        """`setting` is the trainer's name for the size."""
+        if size < 2:
+            raise InputError(f"a rollout is measured against its group: raise {setting}")
+        if size < 3 and self.scorer.needs_group:
+            raise InputError(f"under {self.scorer.name} two rollouts always tie: raise {setting}")
 
     def __call__(
         self,

@@ -2,7 +2,7 @@ import pytest
 import torch
 from helpers import configured, group, tiny_lm
 from pytest import approx
-from transformers import AutoModelForSequenceClassification, AutoTokenizer
+from transformers import AutoModelForSequenceClassification, AutoTokenizer, XLNetConfig
 
 from rewardhub.errors import InputError
 from rewardhub.types import Reason
@@ -51,7 +51,6 @@ def test_a_batched_decoder_scores_each_chat_as_it_does_alone(tmp_path, tokenizer
 
 
 def test_a_model_that_reads_its_padding_gets_none(tmp_path, tokenizer):
-    from transformers import XLNetConfig
 
     torch.manual_seed(0)
     config = XLNetConfig(vocab_size=len(tokenizer), d_model=16, n_layer=1, n_head=2, d_inner=16, initializer_range=0.3)

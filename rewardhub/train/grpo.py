@@ -18,13 +18,13 @@ from rewardhub.data.rollouts import FORMAT_FIELD, FORMAT_VERSION
 from rewardhub.errors import InputError, RewardHubError
 from rewardhub.pretrained import revision_of
 from rewardhub.rpc.client import ServerError
-from rewardhub.source import RewardedGroup, Rewards, RewardSource
+from rewardhub.source import RewardedGroup, Rewards, RewardSource, excess_of_failures
 from rewardhub.train.learner import Learner
 from rewardhub.train.optimize import start_accelerator
 from rewardhub.train.policy import Policy
 from rewardhub.train.problems import shuffled_forever, training_and_held_out
 from rewardhub.train.recipe import Recipe
-from rewardhub.train.rollouts import Rollouts, excess_of_failures, stop_if_failing
+from rewardhub.train.rollouts import Rollouts, stop_if_failing
 from rewardhub.train.run_folder import check_out, run_folder
 from rewardhub.train.signal import Signal, reward_client
 from rewardhub.train.trackers import tracking

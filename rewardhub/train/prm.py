@@ -71,7 +71,7 @@ def split_by_problem(
 
 def pack_rated_steps(prm: Prm, steps: Sequence[RatedStep], pack_tokens: int, max_tokens: int | None) -> list[RatedPack]:
     limit = min(max_tokens or math.inf, prm.format.max_tokens)
-    paths = prm.encode(((step.problem, step.steps) for step in steps))
+    paths = prm.encode((step.problem, step.steps) for step in steps)
     kept = [(path, step.rating + 1) for path, step in zip(paths, steps, strict=True) if token_count(path) <= limit]
     if len(kept) < len(steps):
         log.warning("left out %d steps that end past %d tokens", len(steps) - len(kept), limit)

@@ -2,7 +2,6 @@
 
 import math
 import time
-from collections import Counter
 from collections.abc import Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
@@ -15,14 +14,14 @@ from accelerate.utils import gather_object
 
 from rewardhub.errors import RewardHubError
 from rewardhub.rpc.client import ServerError
-from rewardhub.source import RewardedGroup, Rewards, RewardSource
+from rewardhub.source import RewardedGroup, Rewards, RewardSource, excess_of_failures
 from rewardhub.train.lora import casting_frozen_weights_once
 from rewardhub.train.policy import Policy
 from rewardhub.train.recipe import DISTILL, Recipe, SamplingSettings
 from rewardhub.train.sampler import Sample, SampledGroups
 from rewardhub.train.signal import Signal, reward
 from rewardhub.train.vllm import VllmSampler
-from rewardhub.types import Abstention, Group, Reason, failures, outcome_of
+from rewardhub.types import Group, outcome_of
 
 _GROUPS_IN_FLIGHT = 32
 _EVALUATED = ("accuracy", "response_tokens", "truncation_rate", "verifier_failure_rate")
@@ -112,23 +111,6 @@ def stop_if_failing(recent: Sequence[Rewards], max_rate: float) -> None:
     """A dead scorer gives only fallbacks, and the run would pass for an arm that it is not."""
     if excess := excess_of_failures(recent, max_rate):
         raise RewardHubError(f"{excess[0]}, above reward.max_failure_rate: {excess[1]}")
-
-
-def excess_of_failures(recent: Sequence[Rewards], max_rate: float) -> tuple[str, str] | None:
-    """What happens more often than `max_rate`, and an example."""
-    rewards = Rewards([group for step in recent for group in step.groups], 0.0)
-    metrics = rewards.metrics
-    for role in ("scorer", "verifier"):
-        if (rate := metrics.get(f"{role}_failure_rate", 0.0)) > max_rate:
-            results = (r for g in rewards.groups for r in (g.results if role == "scorer" else g.checks))
-            [(failure, _)] = Counter(failures(results)).most_common(1)
-            return f"the {role} failed on {rate:.0%} of recent rollouts", failure.detail
-    pairs = (pair for group in rewards.groups for pair in zip(group.results, group.group.rollouts, strict=True))
-    whole = [result for result, rollout in pairs if not rollout.truncated]
-    overlong = [result for result in whole if isinstance(result, Abstention) and result.reason == Reason.OVERLONG]
-    if len(overlong) > max_rate * len(whole):
-        return f"{len(overlong) / len(whole):.0%} of recent rollouts are too long for the scorer", overlong[0].detail
-    return None
 
 
 @contextmanager

@@ -11,7 +11,7 @@ from transformers import AutoModelForCausalLM
 
 from rewardhub.credit.base import Floats
 from rewardhub.errors import InputError
-from rewardhub.pretrained import best_device, load_tokenizer, loading
+from rewardhub.pretrained import best_device, load_network, load_tokenizer
 from rewardhub.rpc.client import Client
 from rewardhub.server import connect
 from rewardhub.source import RewardedGroup, Rewards, RewardSource
@@ -91,13 +91,12 @@ def _reward_source(client: Client, policy: Policy, recipe: Recipe) -> RewardSour
     scorer = source.scorer
     if is_prefix and (scorer.is_verifier or scorer.kind == Kind.FIRST_MISTAKE):
         raise InputError(f"{scorer.name} counts a rollout that is cut off as wrong, so it cannot score prefixes")
-    if scorer.needs_group and recipe.sampling.group_size < 3:
-        raise InputError(f"under {scorer.name} two rollouts always tie: raise sampling.group_size")
+    if scorer.needs_group:
+        source.check_group_size(recipe.sampling.group_size, "sampling.group_size")
     return source
 
 
 def _load_teacher(name: str, policy: Policy, recipe: Recipe) -> Logprobs:
     if not policy.tokenizer.get_vocab().items() <= load_tokenizer(name).get_vocab().items():
         raise InputError(f"reward.teacher: {name} reads the policy's token ids, so it needs the policy's tokenizer")
-    with loading(name):
-        return Logprobs(AutoModelForCausalLM.from_pretrained(name, dtype=getattr(torch, recipe.train.dtype)).eval())
+    return Logprobs(load_network(AutoModelForCausalLM, name, recipe.train.dtype))
