@@ -21,7 +21,13 @@ from rewardhub.rpc.channel import open_channel
 _FORKS = multiprocessing.get_context("forkserver")
 _FORKS.set_forkserver_preload(
     [
-        *("benchmarks.commands", "rewardhub.train.grpo", "rewardhub.train.prm", "rewardhub.server.run", "deepspeed"),
+        *(
+            "benchmarks.commands",
+            "rewardhub.train.grpo",
+            "rewardhub.train.prm.run",
+            "rewardhub.server.run",
+            "deepspeed",
+        ),
         *("sklearn.feature_extraction.text", "transformers.models.llama.modeling_llama"),
     ]
 )

@@ -15,7 +15,8 @@ from benchmarks.workload import TOO_SMALL_TO_LEARN, Workload, evenly, flops_a_to
 from rewardhub.prm.model import Prm
 from rewardhub.prm.packing import token_count
 from rewardhub.train.optimize import Optimizer, start_accelerator
-from rewardhub.train.prm import PrmRecipe, RatedPack, pack_rated_steps
+from rewardhub.train.prm.data import RatedPack, pack_rated_steps, target_of
+from rewardhub.train.prm.recipe import PrmRecipe
 
 
 def prm_training(workload: Workload) -> None:
@@ -32,7 +33,7 @@ def prm_training(workload: Workload) -> None:
 
     def pack_losses(rated: RatedPack) -> torch.Tensor:
         logits = prm.logits(rated.pack, ours.model)[rated.ends]
-        return cross_entropy(logits, torch.tensor(rated.classes, device=logits.device), reduction="none")
+        return cross_entropy(logits, logits.new_tensor(rated.targets), reduction="none")
 
     def row_loss(row: int) -> torch.Tensor:
         logits = theirs.model(torch.tensor([list(chain(*paths[row]))], device=accelerator.device), use_cache=False)
@@ -46,7 +47,7 @@ def prm_training(workload: Workload) -> None:
             place = kin.index(row)
             pack = next(p for p in prm.pack([paths[i] for i in kin], recipe.pack_tokens) if place in p.segment_ends)
             with torch.no_grad():
-                losses += pack_losses(RatedPack(pack, pack.segment_ends[place][-1:], [steps[row].rating + 1])).tolist()
+                losses += pack_losses(RatedPack(pack, pack.segment_ends[place][-1:], [target_of(steps[row])])).tolist()
         return losses
 
     def train_packs() -> None:

@@ -13,7 +13,7 @@ from benchmarks.race import Race
 from rewardhub import Group, Rollout
 from rewardhub.config import Dtype
 from rewardhub.data.rollouts import read_rollouts
-from rewardhub.data.step_labels import RatedStep, read_rated_steps
+from rewardhub.data.step_labels import RatedStep, read_labels
 from rewardhub.lab.policy import make_tokenizer
 from rewardhub.lab.task import Problem, with_a_slip
 from rewardhub.prm.model import Prm
@@ -89,7 +89,7 @@ class Workload:
 
     def rated_steps(self) -> list[RatedStep]:
         if self.data:
-            return read_rated_steps([str(self.data / "prm800k/phase1_train.parquet")])
+            return read_labels(str(self.data / "prm800k/phase1_train.parquet")).steps
         rng, steps = random.Random(0), []
         for problem in (Problem.draw(rng) for _ in range(16 * self.size)):
             solution = problem.solution()

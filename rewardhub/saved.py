@@ -23,6 +23,7 @@ from rewardhub.output import json_line
 from rewardhub.rpc.client import Client
 from rewardhub.types import (
     Abstention,
+    Aggregation,
     FirstMistake,
     GroupResults,
     Kind,
@@ -73,6 +74,21 @@ def _stream(
             yield results
     for reason, count in reasons.items():
         log.warning("%s abstained on %d rollouts (%s)", scorer, count, reason)
+
+
+def saved_results(groups: Groups, scorer: str, aggregation: str | None) -> list[GroupResults] | None:
+    """None unless every rollout has the scorer's result."""
+    if not all((rollout.scores or {}).get(scorer) for saved in groups for rollout in saved.rollouts):
+        return None
+
+    def aggregated(result: Result) -> Result:
+        if not aggregation or isinstance(result, Abstention):
+            return result
+        if not isinstance(result, StepScores):
+            raise InputError(f"{scorer} gives no step scores to aggregate")
+        return replace(result, score=Aggregation.named(aggregation).of(result.step_scores))
+
+    return [GroupResults([aggregated(s.result(index, scorer)) for index in range(len(s.rollouts))]) for s in groups]
 
 
 def resume_scoring(out: Path, groups: Groups, scorers: Sequence[str]) -> int:

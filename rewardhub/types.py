@@ -96,6 +96,12 @@ class Aggregation(StrEnum):
     PRODUCT = "product"
     LAST = "last"
 
+    @classmethod
+    def named(cls, name: str) -> "Aggregation":
+        if name not in tuple(cls):
+            raise InputError(f"unknown aggregation {name!r}: choose {', '.join(cls)}")
+        return cls(name)
+
     def of(self, step_scores: Sequence[float]) -> float:
         match self:
             case Aggregation.MEAN:

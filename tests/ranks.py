@@ -15,7 +15,8 @@ from rewardhub.train.grpo import train
 from rewardhub.train.learner import Learner
 from rewardhub.train.lora import merged_weights
 from rewardhub.train.optimize import start_accelerator
-from rewardhub.train.prm import PrmRecipe, train_prm
+from rewardhub.train.prm.recipe import PrmRecipe
+from rewardhub.train.prm.run import train_prm
 from rewardhub.train.recipe import Recipe, TrainSettings
 
 # The rows of the second process that have something to teach, and settings.

@@ -119,7 +119,7 @@ def test_a_continuation_past_the_length_limit_is_wrong(hub, policy, monkeypatch)
     [right] = samples_of(policy, [0, 0, 0])
     ends = {0: right.response, 1: right.response[:1] * 43 + right.response}  # 64 tokens, after a prefix of 1
     monkeypatch.setattr(
-        policy,
+        policy.sampler,
         "sample",
         lambda prompts, _: [[Sample([], ends[len(p) - len(right.prompt)], False)] * 2 for p in prompts],
     )

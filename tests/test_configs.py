@@ -6,7 +6,7 @@ from rewardhub.errors import InputError
 from rewardhub.experiment.recipe import Experiment
 from rewardhub.lab.setup import Lab, LabSettings
 from rewardhub.server.config import ServerConfig
-from rewardhub.train.prm import PrmRecipe
+from rewardhub.train.prm.recipe import PrmRecipe
 from rewardhub.train.recipe import Recipe
 
 SHIPPED = sorted(

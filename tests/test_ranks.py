@@ -20,7 +20,8 @@ from rewardhub.output import write_json_lines
 from rewardhub.train.learner import Learner
 from rewardhub.train.optimize import start_accelerator
 from rewardhub.train.policy import Policy
-from rewardhub.train.prm import PrmRecipe, train_prm
+from rewardhub.train.prm.recipe import PrmRecipe
+from rewardhub.train.prm.run import train_prm
 from rewardhub.train.recipe import Recipe
 from rewardhub.train.sampler import Sample
 

@@ -1,68 +1,132 @@
 import json
+import math
+from collections import Counter
+from itertools import islice
 
 import pytest
-from datasets import Dataset
-from helpers import Interrupted, configured, group, interrupted_at, weights
+import torch
+from helpers import Interrupted, configured, group, interrupted_at, rows_of, weights
+from huggingface_hub import ModelCard
+from pytest import approx
 
-from rewardhub.data.step_labels import RatedStep, read_rated_steps
+from rewardhub.data.step_labels import RatedStep, read_labels
 from rewardhub.errors import InputError
 from rewardhub.prm.model import Prm
-from rewardhub.train.prm import pack_rated_steps, split_by_problem
+from rewardhub.train.prm.data import Data, Mixture, pack_rated_steps
+from rewardhub.train.prm.recipe import PrmRecipe
+from rewardhub.train.prm.validation import Readings
 
 
-def raw(steps, **fields):
-    return {"question": {"problem": "P"}, "label": {"steps": steps, "finish_reason": "found_error"}, **fields}
+def trl(problem, *labels, **fields):
+    return {"prompt": str(problem), "completions": list("abcd"[: len(labels)]), "labels": labels, **fields}
 
 
-def step(*ratings, chosen=None, human=None, **fields):
-    completions = [{"text": text, "rating": rating, **fields} for text, rating in ratings] or None
-    return {"completions": completions, "chosen_completion": chosen, "human_completion": human and {"text": human}}
+def test_validation_shares_no_problem_with_training_in_any_set(jsonl):
+    sets = [jsonl([trl(n, True) for n in range(20)], name) for name in ("a.jsonl", "b.jsonl")]
+    data = Data.read(PrmRecipe(data=sets, base="", validation_share=0.2))
+    assert (list(map(len, data.train)), len(data.validation.steps), len(data.validation.outcomes)) == ([16, 16], 8, 8)
+    assert not {step.problem for steps in data.train for step in steps} & {s.problem for s in data.validation.steps}
 
 
-def test_the_raw_schema_keeps_unchosen_wrong_steps_and_follows_human_ones(jsonl):
+def test_problems_shared_with_an_evaluation_set_are_counted_however_they_are_spaced(jsonl, caplog):
+    labels = jsonl([trl("What is $2+2$? ", True), trl("Other", True)])
+    problems = jsonl([{"question": "what is 2 + 2?"}, {"question": "What is 2 + 3?"}], "eval.jsonl")
+    assert Data.read(PrmRecipe(data=[labels], base="", eval=[problems])).shared_problems == {problems: 1}
+    assert f"1 problems of {problems} are in the training data" in caplog.text
+
+
+def test_the_labels_splitter_is_the_default_and_two_are_refused(jsonl):
+    first, second = (jsonl([trl(1, True, splitter=name)], f"{name}.jsonl") for name in ("sentence", "paragraph"))
+    assert Data.read(PrmRecipe(data=[first], base="")).splitter == "sentence"
+    assert Data.read(PrmRecipe(data=[first, second], base="", splitter="line")).splitter == "line"
+    with pytest.raises(InputError, match="split by paragraph and by sentence"):
+        Data.read(PrmRecipe(data=[first, second], base=""))
+
+
+def test_weights_are_shares_of_an_epochs_steps_and_every_step_gets_its_turn(tiny_prm):
+    large = [RatedStep(f"large {n}", ("a",), 1) for n in range(90)]
+    small = [RatedStep(f"small {n}", steps, -1) for n in range(5) for steps in (("a",), ("a", "b"))]
+    recipe = PrmRecipe(data=["large", "small"], weights=[2, 3], base="", pack_tokens=0)
+    epochs = list(islice(Mixture(Prm.load(tiny_prm), [large, small], recipe).epochs(seed=0), 20))
+    assert Counter(target for rated in epochs[0] for target in rated.targets) == {(0, 0, 1): 40, (1, 0, 0): 60}
+    assert len({id(rated) for packs in epochs for rated in packs}) == 95
+    with pytest.raises(ValueError, match="1 weights for 2 data sets"):
+        PrmRecipe(data=["large", "small"], weights=[1], base="")
+
+
+def reading(rating, *chances, problem="P"):
+    """A rated step, with the scores that a PRM gave to it and those before it."""
+    logits = torch.tensor([[1 - chance, 1e-30, chance] for chance in chances], dtype=torch.float64).log()
+    return RatedStep(problem, tuple(map(str, chances)), rating), logits
+
+
+def test_the_temperature_makes_confidence_match_frequency():
+    readings = Readings([reading(1, 0.9)] * 75 + [reading(-1, 0.9)] * 25, [])
+    assert readings.calibrated().temperature == approx(math.log(9) / math.log(3), rel=1e-3)
+    errors = [each.measures()["calibration_error"] for each in (readings, readings.calibrated())]
+    assert errors == approx([0.15, 0], abs=1e-3)
+    assert Readings(readings.steps[::5], []).calibrated().temperature == 1  # too few to go by
+
+
+def test_the_threshold_names_first_mistakes_and_the_aggregation_tells_outcomes():
+    clean, wrong = [reading(1, 0.9), reading(1, 0.9, 0.8)], [reading(1, 0.85), reading(-1, 0.85, 0.7)]
+    later = reading(-1, 0.85, 0.7, 0.99)  # not a first mistake
+    threshold, f1 = Readings([*clean, *wrong, later] * 20, []).threshold()
+    assert (0.7 < threshold < 0.72, f1) == (True, 1)
+    assert Readings(clean * 40 + wrong, []).threshold() is None
+    aurocs = Readings([], [reading(1, 0.2, 0.9), reading(-1, 0.9, 0.4)] * 20).aggregations()
+    assert aurocs == {"min": 0, "product": 0, "mean": 0, "last": 1}
+
+
+def settings(**values):
+    values = {"learning_rate": 0.02, "epochs": 3, "pack_tokens": 128, "packs_per_update": 1} | values
+    return [f"--set={name}={value}" for name, value in values.items()]
+
+
+@pytest.mark.parametrize("lora_rank", [0, 4])
+def test_what_is_fitted_on_validation_data_is_what_is_served(cli, jsonl, lab_policy, tmp_path, lora_rank):
+    ends = [("1", 0.95, True), ("2", 0.8, True), ("3", 0, False)]
     rows = [
-        raw([step(("a", 1), ("b", 0), chosen=1), step(("c", None), human="h"), step(("d", -1), ("e", 1)), step()]),
-        raw([step(("f", 1), chosen=0, flagged=True), step(("g", -1))]),
-        raw([step(("x", 1))], is_quality_control_question=True),
-        raw([step(("x", 1))], is_initial_screening_question=True),
-        {"question": {"problem": "P"}, "label": {"steps": [step(("x", 1))], "finish_reason": "bad_problem"}},
+        {"prompt": f"{n // 30} {n % 30}", "completions": ["and", end], "labels": [True, label], "correct": correct}
+        for n in range(80)
+        for end, label, correct in ends
     ]
-    rated = [("".join(each.steps), each.rating) for each in read_rated_steps([jsonl(rows)])]
-    assert rated == [("a", 1), ("b", 0), ("bhd", -1), ("bhe", 1), ("fg", -1)]
+    flags = "--base", lab_policy, "--out", (out := tmp_path / "prm"), "--test", jsonl(rows[:3], "test.jsonl")
+    fitting = settings(validation_share=0.3, lora_rank=lora_rank, learning_rate=0.005, epochs=6)
+    summary = json.loads(cli("train-prm", jsonl(rows), *flags, *fitting))
+    found = summary["calibration"]
+    assert (found["temperature"] != 1, found["first_mistake_f1"], found["aggregation"]) == (True, 1, "min")
+    assert summary["validation"]["loss"] < rows_of(out / "validation.jsonl")[-1]["loss"]
+
+    with configured(prm={"model": str(out)}) as hub:
+        [results] = hub.score("prm", [group(*(f"and\n{end}" for end, *_ in ends), problem="0 0")])
+    served = [(r.step_scores[0], 1) for r in results] + [
+        (r.step_scores[1], e[1]) for r, e in zip(results, ends, strict=True)
+    ]
+    losses = [-label * math.log(score) - (1 - label) * math.log(1 - score) for score, label in served]
+    assert sum(losses) / 6 == approx(summary["test"]["loss"], abs=2e-3)
+    assert results[1].step_scores[1] == approx(0.8, abs=0.15)  # a soft label is not rounded
+    assert [(result.threshold, result.first_below()) for result in results[1:]] == [
+        (found["threshold"], i) for i in (None, 1)
+    ]
+
+    card = ModelCard.load(out / "README.md")
+    assert card.data.tags == ["rewardhub", "process-reward-model"]
+    assert f"{summary['test']['loss']:.3f}" in card.text and "The labels cover 1 problems" in card.text
 
 
-def test_the_stepwise_and_trl_forms_from_parquet_and_as_a_data_set(tmp_path):
-    stepwise = [{"instruction": "007", "responses": ["1"], "next_response": "2", "rating": r} for r in (-1.0, None)]
-    Dataset.from_list(stepwise).to_parquet(tmp_path / "steps.parquet")
-    Dataset.from_list([{"prompt": "P", "completions": ["a", "b"], "labels": [True, False]}]).to_parquet(
-        tmp_path / "hub" / "test.parquet"
+def test_an_orm_learns_from_outcomes_alone_and_is_served_as_a_scalar(cli, jsonl, lab_policy, tmp_path):
+    rollouts = [{"response": "1\n2", "correct": True}, {"response": "1\n3", "correct": False}]
+    command = "train-prm", jsonl({"problem": str(n), "rollouts": rollouts} for n in range(30)), "--base", lab_policy
+    with pytest.raises(InputError, match=r"holds no rated step; .* outcome_only=true trains an ORM"):
+        cli(*command, "--out", tmp_path / "orm")
+    summary = json.loads(
+        cli(*command, "--out", tmp_path / "orm", *settings(outcome_only="true", learning_rate=0.005, epochs=9))
     )
-    assert read_rated_steps([str(tmp_path / "steps.parquet"), f"{tmp_path}/hub@test"]) == [
-        RatedStep("007", ("1", "2"), -1),
-        RatedStep("P", ("a",), 1),
-        RatedStep("P", ("a", "b"), -1),
-    ]
-
-
-@pytest.mark.parametrize(
-    ("row", "message"),
-    [
-        ({"prompt": "P", "completions": ["a"], "labels": []}, "line 1: labels: 0 labels for 1"),
-        ({"instruction": "P", "responses": [], "next_response": "a", "rating": 2}, "line 1: rating"),
-        (raw([step(("a", 1), chosen=3)]), r"line 1: label.steps\[0\]: chosen_completion"),
-        ({"text": "a"}, "line 1: no step labels"),
-    ],
-)
-def test_bad_labels_name_the_line_and_field(jsonl, row, message):
-    with pytest.raises(InputError, match=message):
-        read_rated_steps([jsonl([row])])
-
-
-def test_validation_shares_no_problem_with_training():
-    steps = [RatedStep(str(number % 20), (str(number),), 1) for number in range(100)]
-    train, validation = split_by_problem(steps, 0.2, seed=0)
-    assert (len(train), len(validation)) == (80, 20)
-    assert not {each.problem for each in train} & {each.problem for each in validation}
+    assert summary["train"]["steps"] == 56
+    with configured(orm={"type": "prm", "model": str(tmp_path / "orm")}) as hub:
+        [[right, wrong]] = hub.score("orm", [group("1\n2", "1\n3", problem="4")])
+    assert (right.kind, right.score > 0.5 > wrong.score) == ("scalar", True)
 
 
 @pytest.mark.parametrize("setting", ["lora_rank=0", "lora_rank=4", "frozen_layers=1", "gradient_checkpointing=true"])
@@ -102,8 +166,8 @@ def test_a_resumed_prm_is_the_undisturbed_one_dropout_included(cli, jsonl, tiny_
 
 
 def test_prm800k_packs_to_a_twentieth_of_its_rows(data, tiny_prm):
-    assert len(read_rated_steps([str(data / "prm800k/raw_sample.jsonl")])) == 292  # of 304: one row is a screening one
-    steps = read_rated_steps([str(data / "prm800k/phase1_train.parquet")])
+    assert len(read_labels(str(data / "prm800k/raw_sample.jsonl")).steps) == 292  # of 304: one row is a screening one
+    steps = read_labels(str(data / "prm800k/phase1_train.parquet")).steps
     prm = Prm.load(tiny_prm)
     prm.format = prm.format.model_copy(update={"max_tokens": 8192})
     [tree] = pack_rated_steps(prm, steps, 10**9, None)

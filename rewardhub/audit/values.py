@@ -1,10 +1,8 @@
 """Each step's true value: the share of the policy's continuations from it that reach the right answer."""
 
-import logging
 import math
-from collections import defaultdict
 from collections.abc import Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from itertools import pairwise
 
 import numpy as np
@@ -13,16 +11,10 @@ from rewardhub.align import Aligner
 from rewardhub.credit.base import Floats
 from rewardhub.source import RewardedGroup, RewardSource
 from rewardhub.steps import locate, split
+from rewardhub.train.continuations import Continuations
 from rewardhub.train.policy import Policy
 from rewardhub.train.recipe import SamplingSettings
-from rewardhub.train.signal import reward
 from rewardhub.types import outcome_of
-
-log = logging.getLogger(__name__)
-
-_LENGTH_CLASSES = 32
-
-Prefix = tuple[int, tuple[int, ...]]  # a group's index, and the first ids of one of its responses
 
 
 @dataclass(frozen=True)
@@ -66,7 +58,8 @@ def estimate_values(
         [[(number, tuple(ids[:bound])) for bound in own[:-1]] for ids, own in zip(group.token_ids, theirs, strict=True)]
         for number, (group, theirs) in enumerate(zip(groups, bounds, strict=True))
     ]
-    outcomes = _continue(policy, verifier, groups, {p for g in prefixes for r in g for p in r}, sampling)
+    continuing = Continuations(policy, policy.sampler, verifier, sampling)
+    outcomes = continuing.outcomes([group.group for group in groups], {p for g in prefixes for r in g for p in r})
     return [
         [
             StepValues(own, np.array([*map(outcomes.get, starts), [outcome_of(check)] * sampling.group_size], float))
@@ -74,31 +67,3 @@ def estimate_values(
         ]
         for group, theirs, group_prefixes in zip(groups, bounds, prefixes, strict=True)
     ]
-
-
-def _continue(
-    policy: Policy,
-    verifier: RewardSource,
-    groups: Sequence[RewardedGroup],
-    prefixes: set[Prefix],
-    sampling: SamplingSettings,
-) -> dict[Prefix, list[bool | None]]:
-    prompts, limit = [policy.prompt_ids(group.group.problem) for group in groups], sampling.max_tokens
-    # Prefixes of about one length are continued together. The longer ones overshoot the limit, and are cut back.
-    spare = policy.window - max(map(len, prompts)) - limit if policy.window else limit
-    spread, by_length = 1 + max(0, min(spare, limit // _LENGTH_CLASSES)), defaultdict(list)
-    for prefix in sorted(prefixes):
-        by_length[len(prefix[1]) // spread].append(prefix)
-    outcomes: dict[Prefix, list[bool | None]] = {}
-    for _, alike in sorted(by_length.items()):
-        room = sampling.model_copy(update={"max_tokens": limit - min(len(ids) for _, ids in alike)})
-        sampled = policy.sample([[*prompts[number], *ids] for number, ids in alike], room)
-        whole = [
-            [replace(s, response=[*ids, *s.response]).cut(limit) for s in samples]
-            for (_, ids), samples in zip(alike, sampled, strict=True)
-        ]
-        checked = reward(verifier, [groups[number].group for number, _ in alike], whole)
-        outcomes |= {p: [outcome_of(check) for check in g.checks] for p, g in zip(alike, checked.groups, strict=True)}
-        if len(outcomes) * 10 // len(prefixes) > (len(outcomes) - len(alike)) * 10 // len(prefixes):
-            log.info("continued %d of %d prefixes", len(outcomes), len(prefixes))
-    return outcomes

@@ -4,7 +4,7 @@ import sys
 
 import typer
 
-from rewardhub.cli import experiments, scoring, training
+from rewardhub.cli import experiments, hub, scoring, training
 from rewardhub.errors import RewardHubError, naming_missing_extras
 from rewardhub.output import start_logging
 
@@ -21,12 +21,14 @@ for command in (
     scoring.score,
     scoring.advantages,
     scoring.compare,
+    scoring.rerank,
+    training.label,
     training.train_prm,
     training.train,
     experiments.experiment,
     experiments.audit,
 ):
-    app.command()(command)
+    app.command()(hub.spread(command))
 
 
 def main() -> None:

@@ -1,4 +1,4 @@
-"""Commands that train."""
+"""Commands that train, and make labels to train on."""
 
 import json
 import os
@@ -8,8 +8,54 @@ from typing import Annotated, Any
 from typer import Argument, Option
 
 from rewardhub.cli import options
+from rewardhub.cli.hub import HubFlags
 
-Resume = Annotated[bool, Option("--resume", help="Carry on from the last state saved in --out, if there is one.")]
+
+def label(
+    hub: HubFlags,
+    file: Annotated[str, Argument(metavar="FILE", help="Rollouts; or with --samples, problems.")],
+    method: Annotated[str, Option(metavar="NAME", help="monte-carlo, judge, agreement or corrupt.")],
+    out: Annotated[Path, Option(metavar="FILE", help="A new file for the labels.")],
+    resume: options.Resume = False,
+    policy: Annotated[str | None, Option(metavar="MODEL", help="The model that samples and continues.")] = None,
+    prompt: Annotated[str | None, Option(metavar="TEXT", help="The policy's prompt. Default: {problem}.")] = None,
+    system_prompt: Annotated[str | None, Option(metavar="TEXT", help="The policy's system prompt.")] = None,
+    vllm: Annotated[str | None, Option(metavar="URL", help="Sample at this vLLM server of the policy.")] = None,
+    samples: Annotated[int | None, Option(metavar="N", help="First sample N rollouts of each problem.")] = None,
+    continuations: Annotated[int | None, Option(metavar="N", help="From each step. Default: 8.")] = None,
+    max_tokens: Annotated[int | None, Option(metavar="N", help="Of a whole response. Default: 1024.")] = None,
+    temperature: Annotated[float | None, Option(metavar="T", help="Default: 1.")] = None,
+    batch_size: Annotated[int | None, Option(metavar="N", help="Sampled at once, without vLLM. Default: 64.")] = None,
+    soft: Annotated[bool, Option("--soft", help="Label a step with its share of right continuations.")] = False,
+    search: Annotated[bool, Option("--search", help="Find the first mistake by binary search.")] = False,
+    corruptions: Annotated[int | None, Option(metavar="N", help="Wrong copies of each solution. Default: 1.")] = None,
+    scorer: Annotated[str | None, Option(metavar="NAME", help="The judge. Default: judge.")] = None,
+    verifier: Annotated[str | None, Option(metavar="NAME", help="Default: code for tests, else math.")] = None,
+    splitter: Annotated[str | None, Option(metavar="NAME", help="Default: the judge's, or else line.")] = None,
+    columns: options.Column = None,
+    limit: options.Limit = None,
+    seed: options.Seed = 0,
+) -> None:
+    """Write step labels for train-prm, and print their counts as JSON."""
+    flags = locals()
+    from rewardhub.config import validate
+    from rewardhub.data.problems import read_problems
+    from rewardhub.data.records import sample
+    from rewardhub.data.rollouts import RolloutsFile
+    from rewardhub.label import run
+    from rewardhub.label.settings import LabelSettings
+
+    given = options.given(**{name: flags[name] for name in LabelSettings.model_fields})
+    settings, mapped = validate(LabelSettings, given, "the options"), options.columns(columns)
+    options.check_lines_file(out, resume)
+    groups: run.Labelled
+    groups = (
+        sample(read_problems(file, mapped), limit, seed) if samples else list(RolloutsFile(file, mapped, limit, seed))
+    )
+    settings = run.with_a_verifier(settings, groups)
+    needed = filter(None, [settings.verifier, settings.scorer if settings.judges else None])
+    with options.data_output() as output, hub.connect(needed, run.problems_in(groups)) as client:
+        print(json.dumps(run.write_labels(client, groups, settings, out, resume), indent=2), file=output)
 
 
 def train_prm(
@@ -17,24 +63,29 @@ def train_prm(
     data: Annotated[list[str] | None, Argument(help="Step labels: files, or OWNER/NAME[:CONFIG][@SPLIT].")] = None,
     base: Annotated[str | None, Option(metavar="MODEL", help="The causal language model to start from.")] = None,
     test: Annotated[list[str] | None, Option(metavar="DATA", help="Step labels to measure at the end.")] = None,
+    evaluated: Annotated[
+        list[str] | None, Option("--eval", metavar="DATA", help="Warn if the labels hold any of these problems.")
+    ] = None,
     config: Annotated[Path | None, Option(metavar="FILE", help="A recipe (TOML).")] = None,
     dtype: options.Dtype = None,
     overrides: options.Overrides = None,
-    resume: Resume = False,
+    resume: options.Resume = False,
 ) -> None:
     """Train a step classifier, and print its measures as JSON."""
     from rewardhub.config import read_config, validate
-    from rewardhub.train import prm
+    from rewardhub.train.prm import run
+    from rewardhub.train.prm.recipe import PrmRecipe
 
-    tables = read_config(config, overrides or ()) | options.given(data=data or None, base=base, test=test, dtype=dtype)
-    _print_once(prm.train_prm(validate(prm.PrmRecipe, tables, config or "the options"), out, resume))
+    flags = options.given(data=data or None, base=base, test=test, eval=evaluated, dtype=dtype)
+    tables = read_config(config, overrides or ()) | flags
+    _print_once(run.train_prm(validate(PrmRecipe, tables, config or "the options"), out, resume))
 
 
 def train(
     recipe: Annotated[Path, Argument(help="The run's settings (TOML).")],
     out: options.Out,
     overrides: options.Overrides = None,
-    resume: Resume = False,
+    resume: options.Resume = False,
 ) -> None:
     """Run GRPO, and print the held-out evaluations as JSON."""
     from rewardhub.config import read_config, validate

@@ -28,14 +28,14 @@ def best_of(scores: Sequence[float], correct: Sequence[bool]) -> float:
 
 
 def baselines(rollouts: Sequence[Rollout], correct: Sequence[bool]) -> Iterator[Observation]:
-    answers = [_ballot(rollout) for rollout in rollouts]
+    answers = [ballot(rollout) for rollout in rollouts]
     votes = Counter(filter(None, answers))
     yield "random", fmean(correct)
     yield "majority_vote", best_of([votes[answer or ""] for answer in answers], correct)
     yield "any_correct", any(correct)
 
 
-def _ballot(rollout: Rollout) -> str | None:
+def ballot(rollout: Rollout) -> str | None:
     """The stated answer, spelled so that `1,000`, `$1000` and `x = 1000.0` vote together."""
     answer = None if rollout.truncated else final_answer(rollout.response)
     answer = re.sub(r"\\left|\\right|\\?\$|\\[!,]|\s|(?<=\d),(?=\d{3}\b)|(?<=\\)[dt](?=frac)", "", answer or "")

@@ -125,6 +125,10 @@ def read_rollouts(source: str, columns: Columns | None = None, copy: str | None 
         yield _joined([saved for saved, _ in run])
 
 
+def saved_group(record: Record) -> SavedGroup:
+    return _read_row(record)[0]
+
+
 def _read_row(record: Record) -> tuple[SavedGroup, Group | None]:
     """The row as a group, and its problem if the row is one response."""
     problem, fields = problem_of(record), record.fields
@@ -149,7 +153,7 @@ def _joined(run: list[SavedGroup]) -> SavedGroup:
     apart = [{k: v for k, v in row.items() if k not in shared and k != "rollouts"} | row["rollouts"][0] for row in rows]
     # The same answer may be spelled 4 in one row and "4" in the next.
     problem = {name: rows[0][name] for name in ("problem", "answer", "tests") if name in rows[0]}
-    return _read_row(Record(shared | problem | {"rollouts": apart}, first.record.where))[0]
+    return saved_group(Record(shared | problem | {"rollouts": apart}, first.record.where))
 
 
 def _foreign_rollouts(record: Record, problem: Group) -> list[dict[str, Any]]:

@@ -1,20 +1,29 @@
-"""Rated steps, from PRM800K's own schema, its stepwise form, or TRL's stepwise supervision form."""
+"""Rated steps and outcomes, from PRM800K, TRL's form, Math-Shepherd's, or labelled rollouts."""
 
 import logging
+import re
 from collections import Counter
-from collections.abc import Iterator, Sequence
-from dataclasses import dataclass
-from typing import Literal, Self
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+from typing import Annotated, Literal, Self
 
-from pydantic import BaseModel, model_validator
+from pydantic import BaseModel, Field, model_validator
 
 from rewardhub.config import validate
-from rewardhub.data.records import read_records
+from rewardhub.data.records import Record, read_records
+from rewardhub.data.rollouts import FORMAT_FIELD, saved_group
 from rewardhub.errors import InputError
+from rewardhub.steps import Splitter
 
 log = logging.getLogger(__name__)
 
 Rating = Literal[-1, 0, 1]  # bad, neutral, good
+Label = Annotated[float, Field(ge=0, le=1)] | bool | None  # whether a step is good, or the chance that it is
+
+DEFAULT_SPLITTER = "line"
+
+_SHEPHERD_TAG = "\u043a\u0438"
+_SHEPHERD_STEP = re.compile(r"[Ss]tep 1:")
 
 
 @dataclass(frozen=True, slots=True)
@@ -22,11 +31,35 @@ class RatedStep:
     problem: str
     steps: tuple[str, ...]  # the earlier steps, then the rated one
     rating: Rating
+    chance: float | None = None  # of being good, under a soft label; any chance at all is rated good
+
+
+@dataclass
+class Labels:
+    steps: list[RatedStep] = field(default_factory=list)
+    outcomes: list[RatedStep] = field(default_factory=list)  # whole solutions, rated by their answers
+    left_out: Counter[str] = field(default_factory=Counter)
+    splitters: set[str] = field(default_factory=set)  # those that the rows name
+
+    def add_solution(self, problem: str, steps: Sequence[str], labels: Sequence[Label], correct: bool | None) -> None:
+        for count, label in enumerate(labels, 1):
+            if label is not None:
+                chance = label if 0 < label < 1 else None
+                self.steps.append(RatedStep(problem, tuple(steps[:count]), 1 if label else -1, chance))
+        if steps and correct is not None:
+            self.outcomes.append(RatedStep(problem, tuple(steps), 1 if correct else -1))
+
+
+def labels_up_to(first_mistake: int | None, steps: int) -> list[Label]:
+    """Nothing is known of the steps after a mistake."""
+    if first_mistake is None:
+        return [True] * steps
+    return [*[True] * first_mistake, False, *[None] * (steps - first_mistake - 1)]
 
 
 class _Row(BaseModel):
-    def rated_steps(self, left_out: Counter[str]) -> Iterator[RatedStep]:
-        yield from ()
+    def add_to(self, labels: Labels) -> None:
+        raise NotImplementedError
 
 
 class _StepwiseRow(_Row):
@@ -35,17 +68,22 @@ class _StepwiseRow(_Row):
     next_response: str
     rating: Rating | None
 
-    def rated_steps(self, left_out: Counter[str]) -> Iterator[RatedStep]:
+    def add_to(self, labels: Labels) -> None:
         if self.rating is None:
-            left_out["unrated steps"] += 1
+            labels.left_out["unrated steps"] += 1
         else:
-            yield RatedStep(self.instruction, (*self.responses, self.next_response), self.rating)
+            labels.steps.append(RatedStep(self.instruction, (*self.responses, self.next_response), self.rating))
 
 
 class _TrlRow(_Row):
+    """`rewardhub label` writes this form, with `correct` and `splitter`."""
+
+    version: Literal[1] = Field(1, alias=FORMAT_FIELD)
     prompt: str
     completions: list[str]
-    labels: list[bool]
+    labels: list[Label]
+    correct: bool | None = None
+    splitter: Splitter | None = None
 
     @model_validator(mode="after")
     def _one_label_a_step(self) -> Self:
@@ -53,9 +91,40 @@ class _TrlRow(_Row):
             raise ValueError(f"labels: {len(self.labels)} labels for {len(self.completions)} completions")
         return self
 
-    def rated_steps(self, left_out: Counter[str]) -> Iterator[RatedStep]:
-        for index, label in enumerate(self.labels):
-            yield RatedStep(self.prompt, tuple(self.completions[: index + 1]), 1 if label else -1)
+    def add_to(self, labels: Labels) -> None:
+        correct = self.correct
+        if "correct" not in self.model_fields_set and self.labels[-1:] in ([True], [False]):
+            correct = bool(self.labels[-1])  # as in TRL's train_on_last_step_only
+        labels.splitters.update(filter(None, [self.splitter]))
+        labels.add_solution(self.prompt, self.completions, self.labels, correct)
+
+
+class _ShepherdRow(_Row):
+    """`input` has a tag after each step, where `label`, the same text, has + or -."""
+
+    input: str
+    label: str
+
+    @model_validator(mode="after")
+    def _has_signs(self) -> Self:
+        if not (signs := self._signs()) or set(signs) - {"+", "-"}:
+            raise ValueError(f"label: expected + or - at each {_SHEPHERD_TAG} of the input")
+        return self
+
+    def _signs(self) -> list[str]:
+        narrow = self.input.replace(_SHEPHERD_TAG, "\0")
+        return [self.label[tag.start() : tag.end()] for tag in re.finditer("\0", narrow)]
+
+    def add_to(self, labels: Labels) -> None:
+        marker = _SHEPHERD_STEP.search(self.input)
+        start = marker.start() if marker else self.input.partition(_SHEPHERD_TAG)[0].rfind("?") + 1
+        *steps, _ = self.input[start:].split(_SHEPHERD_TAG)
+        if not (start and steps):
+            labels.left_out["rows whose first step cannot be told from the problem"] += 1
+            return
+        problem = self.input[:start].replace(f" {_SHEPHERD_TAG}", "").strip()  # a few have tags in their problem
+        signs = [sign == "+" for sign in self._signs()[-len(steps) :]]
+        labels.add_solution(problem, [step.strip() for step in steps], signs, signs[-1])
 
 
 class _Completion(BaseModel):
@@ -84,6 +153,7 @@ class _RawStep(BaseModel):
 
 class _RawQuestion(BaseModel):
     problem: str
+    pre_generated_steps: list[str] | None = None  # in phase 2, the whole solution
 
 
 class _RawLabel(BaseModel):
@@ -97,13 +167,16 @@ class _RawRow(_Row):
     is_quality_control_question: bool | None = None
     is_initial_screening_question: bool | None = None
 
-    def rated_steps(self, left_out: Counter[str]) -> Iterator[RatedStep]:
+    def add_to(self, labels: Labels) -> None:
+        problem, left_out = self.question.problem, labels.left_out
         if self.is_quality_control_question or self.is_initial_screening_question:
             left_out["quality-control or screening rows"] += 1  # they repeat across labellers
             return
         if self.label.finish_reason == "bad_problem":
             left_out["bad problems"] += 1
             return
+        correct = {"solution": True, "found_error": False}.get(self.label.finish_reason or "")
+        labels.add_solution(problem, self.question.pre_generated_steps or (), (), correct)
         earlier: tuple[str, ...] = ()
         for index, step in enumerate(self.label.steps):
             # Every candidate counts: in phase 2 the wrong step is one that nobody chose.
@@ -113,31 +186,51 @@ class _RawRow(_Row):
                 elif candidate.rating is None:
                     left_out["unrated steps"] += 1
                 else:
-                    yield RatedStep(self.question.problem, (*earlier, candidate.text), candidate.rating)
+                    labels.steps.append(RatedStep(problem, (*earlier, candidate.text), candidate.rating))
             if step.taken is None:
                 left_out["steps after a dead end"] += len(self.label.steps) - index - 1
                 return
             earlier += (step.taken.text,)
 
 
-_FORM_WITH_FIELD: dict[str, type[_Row]] = {"next_response": _StepwiseRow, "completions": _TrlRow, "label": _RawRow}
+_FORM_WITH_FIELD: dict[str, type[_Row]] = {
+    "next_response": _StepwiseRow,
+    "completions": _TrlRow,
+    "input": _ShepherdRow,
+    "label": _RawRow,
+}
 
 
-def read_rated_steps(sources: Sequence[str]) -> list[RatedStep]:
-    rated: list[RatedStep] = []
-    for source in sources:
-        left_out: Counter[str] = Counter()
-        before = len(rated)
-        for record in read_records(source):
-            form = next((form for field, form in _FORM_WITH_FIELD.items() if field in record.fields), None)
-            if form is None:
-                raise InputError(
-                    f"{record.where}: no step labels: expected the fields question and label (PRM800K); "
-                    "instruction, responses, next_response and rating; or prompt, completions and labels (TRL)"
-                )
-            rated += validate(form, record.fields, record.where).rated_steps(left_out)
-        if len(rated) == before:
-            raise InputError(f"{source}: holds no rated step")
-        omissions = "".join(f"; left out {count:,} {what}" for what, count in left_out.items() if count)
-        log.info("%s: %s rated steps%s", source, f"{len(rated) - before:,}", omissions)
-    return rated
+def _add_rollouts(record: Record, splitter: str, labels: Labels) -> None:
+    saved = saved_group(record)
+    for known, rollout in zip(saved.rollouts, saved.group.with_steps(splitter).rollouts, strict=True):
+        mistake, steps, rated = known.step_label, rollout.steps, list[Label]()
+        if (
+            mistake == -1 and known.first_mistake is None and not known.correct
+        ):  # exports fill a missing column with nulls
+            labels.left_out["rollouts with neither a first mistake nor a right answer"] += 1
+        elif mistake not in (None, -1) and not known.steps:
+            labels.left_out["first mistakes without the steps that they count"] += 1
+        elif mistake is not None:
+            rated = labels_up_to(None if mistake == -1 else mistake, len(steps))
+        labels.add_solution(saved.group.problem, steps, rated, False if rollout.truncated else known.correct)
+
+
+def read_labels(source: str, splitter: str | None = None) -> Labels:
+    """`splitter` is for rollouts without steps."""
+    labels = Labels()
+    for record in read_records(source):
+        form = next((form for field, form in _FORM_WITH_FIELD.items() if field in record.fields), None)
+        if record.fields.keys() & {"rollouts", "steps", "response"} and form not in (_StepwiseRow, _TrlRow):
+            _add_rollouts(record, splitter or DEFAULT_SPLITTER, labels)
+        elif form:
+            validate(form, record.fields, record.where).add_to(labels)
+        else:
+            raise InputError(
+                f"{record.where}: no step labels: expected the fields question and label (PRM800K); "
+                "instruction, responses, next_response and rating; prompt, completions and labels (TRL); "
+                "input and label (Math-Shepherd); or rollouts"
+            )
+    omissions = "".join(f"; left out {count:,} {what}" for what, count in labels.left_out.items() if count)
+    log.info("%s: %s", source, f"{len(labels.steps):,} rated steps, {len(labels.outcomes):,} outcomes{omissions}")
+    return labels

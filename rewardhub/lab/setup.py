@@ -17,7 +17,8 @@ from rewardhub.experiment.recipe import Experiment
 from rewardhub.lab.policy import warm_up
 from rewardhub.lab.task import Problem, with_a_slip
 from rewardhub.output import read_versioned_json, write_folder, write_json, write_json_lines
-from rewardhub.train.prm import PrmRecipe, train_prm
+from rewardhub.train.prm.recipe import PrmRecipe
+from rewardhub.train.prm.run import train_prm
 from rewardhub.train.recipe import DISTILL_ON_POLICY
 
 log = logging.getLogger(__name__)
@@ -94,6 +95,7 @@ class Lab:
             pack_tokens=512,
             packs_per_update=1,
             validation_share=0.03,
+            calibrate=False,  # its labels are half bad, unlike any policy's steps
             seed=self.settings.seed,
         )
         train_prm(recipe, out)

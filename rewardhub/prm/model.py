@@ -75,6 +75,11 @@ class Prm(Classifier):
         if self.head.bias is not None and not self.head.weight.any():
             self.head.bias[list(classes)] = _RULED_OUT_LOGIT
 
+    def at_temperature(self, weights: dict[str, torch.Tensor], temperature: float) -> dict[str, torch.Tensor]:
+        """With the head scaled, so that any program that loads the checkpoint gets the calibrated probabilities."""
+        [head] = (name for name, module in self.network.named_children() if module is self.head)
+        return weights | {name: w / temperature for name, w in weights.items() if name.startswith(f"{head}.")}
+
     def save(self, folder: Path, weights: dict[str, torch.Tensor] | None = None) -> None:
         """The format file comes last, so that a folder which was left half written is never served."""
         (folder / FORMAT_FILE).unlink(missing_ok=True)

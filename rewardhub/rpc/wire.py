@@ -49,9 +49,7 @@ def _member(enum: type[Member], number: int) -> Member:
 def request_for(
     scorer: str, groups: Iterable[Group], aggregation: str | None, reproducible: bool = False
 ) -> pb.ScoreRequest:
-    if aggregation and aggregation not in tuple(Aggregation):
-        raise InputError(f"unknown aggregation {aggregation!r}: choose {', '.join(Aggregation)}")
-    name = _enum_name(Aggregation(aggregation)) if aggregation else None
+    name = _enum_name(Aggregation.named(aggregation)) if aggregation else None
     return pb.ScoreRequest(scorer=scorer, groups=map(encode_group, groups), aggregation=name, reproducible=reproducible)
 
 

@@ -28,7 +28,7 @@ from rewardhub.train.rollouts import Rollouts, stop_if_failing
 from rewardhub.train.run_folder import check_out, run_folder
 from rewardhub.train.signal import Signal, reward_client
 from rewardhub.train.trackers import tracking
-from rewardhub.train.vllm import vllm_sampler
+from rewardhub.train.vllm_sync import synced_vllm
 from rewardhub.train.watch import Watcher, repetition_rate
 from rewardhub.types import outcome_of
 
@@ -51,7 +51,7 @@ def train(recipe: Recipe, out: Path, resume: bool = False) -> list[dict[str, flo
 
     with (
         reward_client(recipe) as client,
-        vllm_sampler(recipe, policy, training + held_out) as vllm,
+        synced_vllm(recipe, policy, training + held_out) as vllm,
         ExitStack() as held,
     ):
         signal = Signal(client, policy, recipe)

@@ -3,36 +3,38 @@
 from collections.abc import Sequence
 from pathlib import Path
 
-import torch
 from transformers import AutoModelForCausalLM, GenerationConfig
 
 from rewardhub.errors import InputError
-from rewardhub.pretrained import load_network, load_tokenizer
+from rewardhub.pretrained import load_config, load_network, load_tokenizer
 from rewardhub.train.lora import merged_weights
 from rewardhub.train.recipe import PolicySettings, SamplingSettings
 from rewardhub.train.sampler import LocalSampler, Sample
 from rewardhub.types import Group, encodable
 
 
-class Policy:
+class PolicyText:
+    """A policy without its weights, which is enough where vLLM samples."""
+
     def __init__(self, settings: PolicySettings) -> None:
         self._settings = settings
         self.tokenizer = load_tokenizer(settings.model)
-        # In evaluation mode throughout: with dropout, the trainer's probabilities would not be the sampler's.
-        self.model = load_network(AutoModelForCausalLM, settings.model, "float32")
         self._chats = bool(self.tokenizer.chat_template) if settings.chat is None else settings.chat
         if self._chats and not self.tokenizer.chat_template:
             raise InputError(f"policy.chat: {settings.model} has no chat template")
         if settings.system_prompt and not self._chats:
             raise InputError("policy.system_prompt needs a chat template; put the text in policy.prompt instead")
-        self.window: int | None = getattr(self.model.config.get_text_config(), "max_position_embeddings", None)
+        config = load_config(settings.model)
+        self.window: int | None = getattr(config.get_text_config(), "max_position_embeddings", None)
 
-        ends = self.model.generation_config.eos_token_id
+        try:
+            ends = GenerationConfig.from_pretrained(settings.model).eos_token_id
+        except OSError:  # the file is optional
+            ends = GenerationConfig.from_model_config(config).eos_token_id
         ends = {*(ends if isinstance(ends, list) else [ends]), self.tokenizer.eos_token_id}
         self.end_ids = sorted(ends - {None})
         if not self.end_ids:
             raise InputError(f"{settings.model} has no end token, so every rollout would be cut at the length limit")
-        self.sampler = LocalSampler(self.model, self.end_ids)
 
     def prompt_ids(self, problem: str) -> list[int]:
         text = self._settings.prompt.replace("{problem}", encodable(problem))
@@ -53,10 +55,16 @@ class Policy:
         ids = self.response_ids(problem.reference or "")
         return Sample(self.prompt_ids(problem.problem), ids, truncated=False).cut(max_tokens)
 
+
+class Policy(PolicyText):
+    def __init__(self, settings: PolicySettings) -> None:
+        super().__init__(settings)
+        # In evaluation mode throughout: with dropout, the trainer's probabilities would not be the sampler's.
+        self.model = load_network(AutoModelForCausalLM, settings.model, "float32")
+        self.sampler = LocalSampler(self.model, self.end_ids)
+
     def sample(self, prompts: Sequence[list[int]], settings: SamplingSettings) -> list[list[Sample]]:
-        """A group of samples for each prompt, in order, from torch's global generator."""
-        groups = dict(self.sampler.sample_groups(prompts, settings, int(torch.randint(2**62, []))))
-        return [groups[index] for index in range(len(prompts))]
+        return self.sampler.sample(prompts, settings)
 
     def save(self, folder: Path) -> None:
         # transformers refuses to save some of the generation defaults that it loads.

@@ -20,7 +20,7 @@ from rewardhub.train.policy import Policy
 from rewardhub.train.recipe import DISTILL, Recipe, SamplingSettings
 from rewardhub.train.sampler import Sample, SampledGroups
 from rewardhub.train.signal import Signal, reward
-from rewardhub.train.vllm import VllmSampler
+from rewardhub.train.vllm_sync import SyncedVllm
 from rewardhub.types import Group, outcome_of
 
 _GROUPS_IN_FLIGHT = 32
@@ -32,7 +32,7 @@ class Rollouts:
     accelerator: Accelerator
     policy: Policy
     recipe: Recipe
-    vllm: VllmSampler | None
+    vllm: SyncedVllm | None
 
     def for_step(self, step: int, problems: list[Group], signal: Signal) -> tuple[list[Sample], Rewards, Rewards]:
         """This process's samples, their rewards, and every process's rewards."""

@@ -1,5 +1,6 @@
 """Sampling with transformers: each prompt is read once, and a finished response leaves the batch."""
 
+from abc import ABC, abstractmethod
 from collections.abc import Collection, Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any, Literal
@@ -38,7 +39,17 @@ def pad(
     return padded(ids), padded([torch.ones_like(row) for row in ids])
 
 
-class LocalSampler:
+class Sampler(ABC):
+    @abstractmethod
+    def sample_groups(self, prompts: Sequence[list[int]], settings: SamplingSettings, seed: int) -> SampledGroups: ...
+
+    def sample(self, prompts: Sequence[list[int]], settings: SamplingSettings) -> list[list[Sample]]:
+        """A group of samples for each prompt, in order, from torch's global generator."""
+        groups = dict(self.sample_groups(prompts, settings, int(torch.randint(2**62, []))))
+        return [groups[index] for index in range(len(prompts))]
+
+
+class LocalSampler(Sampler):
     def __init__(self, model: Any, end_ids: Collection[int]) -> None:
         self._model, self.end_ids = model, end_ids
         self._uses_cache = _decodes_exactly(model, uses_cache=True)

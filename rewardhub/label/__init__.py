@@ -1,0 +1,1 @@
+"""Step labels that no person made: from continuations, a judge, or corrupted steps."""

@@ -1,0 +1,104 @@
+"""Labels one batch of groups, by any method."""
+
+import random
+from collections import Counter
+from collections.abc import Iterator, Sequence
+from contextlib import ExitStack, closing
+from dataclasses import replace
+from itertools import groupby
+
+from rewardhub.data.rollouts import SavedGroup
+from rewardhub.data.step_labels import DEFAULT_SPLITTER, labels_up_to
+from rewardhub.errors import InputError, RewardHubError
+from rewardhub.label.corrupt import corrupted
+from rewardhub.label.settings import LabelSettings
+from rewardhub.label.solution import Solution
+from rewardhub.rpc.client import Client
+from rewardhub.types import Abstention, FirstMistake, Group, GroupResults, Kind, Reason, outcome_of
+
+
+class Labeller:
+    def __init__(self, client: Client, settings: LabelSettings, problems: Sequence[Group], stack: ExitStack) -> None:
+        self._client, self._settings = client, settings
+        self.left_out, self.judged = Counter[str](), 0  # rollouts
+        judge = client.info(settings.scorer) if settings.judges else None
+        if judge and judge.kind != Kind.FIRST_MISTAKE:
+            raise InputError(f"{judge.name} is no judge: it names no first mistake")
+        if settings.verifier and not client.info(settings.verifier).is_verifier:
+            raise InputError(f"{settings.verifier} is not a verifier")
+        self.splitter = settings.splitter or (judge.splitter if judge else DEFAULT_SPLITTER)
+        self.policy = None
+        if settings.policy:
+            from rewardhub.label.policy import LabellingPolicy  # the other methods need no torch
+
+            self.policy = stack.enter_context(closing(LabellingPolicy(client, settings, problems, self.left_out)))
+
+    def label(self, batch: Sequence[SavedGroup | Group], seed: int) -> list[Solution]:
+        """Problems without rollouts are sampled first."""
+        settings, problems = self._settings, [each if isinstance(each, Group) else each.group for each in batch]
+        if self.policy:
+            self.policy.seed(seed)
+        given = self.policy.sample(problems) if self.policy and settings.samples else _saved_solutions(batch)
+        solutions = list(self._checked(problems, list(self._whole(given))))
+        if settings.method == "corrupt":
+            return list(self._corrupted(problems, solutions, random.Random(seed)))
+        if settings.judges:
+            solutions = list(self._judged(problems, solutions))
+        if not (self.policy and settings.continues):
+            return solutions
+        continued = self.policy.monte_carlo.label(problems, solutions)
+        if not settings.judges:
+            return continued
+        verdicts = {(each.group, each.rollout, each.first_mistake): each for each in solutions}
+        agreed = [verdicts[key] for s in continued if (key := (s.group, s.rollout, s.first_mistake)) in verdicts]
+        self.left_out["on which the judge and the continuations disagree"] += len(continued) - len(agreed)
+        return agreed
+
+    def _whole(self, solutions: Iterator[Solution]) -> Iterator[Solution]:
+        for each in solutions:
+            if each.rollout.truncated or not each.rollout.response.strip():  # wrong, but at no step in particular
+                self.left_out["blank or cut at the length limit"] += 1
+            else:
+                yield replace(each, rollout=each.rollout.with_steps(self.splitter))
+
+    def _checked(self, problems: Sequence[Group], solutions: list[Solution]) -> Iterator[Solution]:
+        unknown = [each for each in solutions if each.correct is None and self._settings.verifier]
+        checks = self._score(self._settings.verifier or "", problems, unknown)
+        outcomes = {id(each): outcome_of(check) for each, check in zip(unknown, checks, strict=True)}
+        return (replace(each, correct=outcomes.get(id(each), each.correct)) for each in solutions)
+
+    def _judged(self, problems: Sequence[Group], solutions: list[Solution]) -> Iterator[Solution]:
+        self.judged += len(solutions)
+        for each, verdict in zip(solutions, self._score(self._settings.scorer, problems, solutions), strict=True):
+            if not isinstance(verdict, FirstMistake):
+                self.left_out[f"on which the judge abstained ({getattr(verdict, 'reason', '')})"] += 1
+            elif verdict.accepted or verdict.first_mistake in range(len(each.rollout.steps)):
+                yield replace(each, labels=tuple(labels_up_to(verdict.first_mistake, len(each.rollout.steps))))
+            else:
+                self.left_out["that the judge rejected without naming a step"] += 1
+
+    def _corrupted(self, problems: Sequence[Group], given: list[Solution], rng: random.Random) -> Iterator[Solution]:
+        for each in given:
+            problem = problems[each.group]
+            if not (each.correct or (each.correct is None and each.rollout.response == problem.reference)):
+                self.left_out["not known to be right"] += 1
+            elif copies := list(corrupted(problem.problem, each, self._settings.corruptions, rng)):
+                yield from (replace(each, correct=True, labels=(True,) * len(each.rollout.steps)), *copies)
+            else:
+                self.left_out["that state no number to change"] += 1
+
+    def _score(self, scorer: str, problems: Sequence[Group], solutions: list[Solution]) -> GroupResults:
+        """One result for each solution. They are in the order of their groups."""
+        runs = groupby(solutions, lambda each: each.group)
+        groups = [replace(problems[number], rollouts=[each.rollout for each in run]) for number, run in runs]
+        results = [result for scored in self._client.score(scorer, groups) for result in scored] if groups else []
+        failed = [each for each in results if isinstance(each, Abstention) and each.reason == Reason.SCORER_FAILED]
+        if len(failed) > len(results) / 2:  # or an outage would leave a gap in the labels for good
+            raise RewardHubError(f"{scorer} failed on most of a batch; mend it, and --resume: {failed[0].detail}")
+        return GroupResults(results)
+
+
+def _saved_solutions(batch: Sequence[SavedGroup | Group]) -> Iterator[Solution]:
+    for number, saved in enumerate(batch):
+        assert isinstance(saved, SavedGroup)
+        yield from (Solution(number, each.rollout, each.correct, each.token_ids) for each in saved.rollouts)

@@ -1,0 +1,88 @@
+"""A step is good if the policy can still reach the right answer after it. The last step is as good as its answer."""
+
+from collections import Counter
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass, replace
+from statistics import fmean
+
+import numpy as np
+
+from rewardhub.align import Aligner
+from rewardhub.data.step_labels import Label, labels_up_to
+from rewardhub.label.solution import Solution
+from rewardhub.train.continuations import Continuations, Prefix
+from rewardhub.types import Group
+
+
+@dataclass
+class _Search:
+    solution: Solution
+    prefixes: list[Prefix]
+    good: int  # this many steps are known to be good
+    bad: int  # and this step to be bad
+
+    @property
+    def middle(self) -> int:
+        return (self.good + self.bad) // 2
+
+
+class MonteCarlo:
+    def __init__(self, continuations: Continuations, soft: bool, search: bool, left_out: Counter[str]) -> None:
+        self._continuations, self._soft, self._search, self._left_out = continuations, soft, search, left_out
+        self._aligner = Aligner(continuations.policy.tokenizer)
+        self.sampled = 0  # continuations, which are the cost
+
+    def label(self, problems: Sequence[Group], solutions: Sequence[Solution]) -> list[Solution]:
+        known: dict[Prefix, float | None] = {}
+
+        def chances(prefixes: Iterable[Prefix]) -> dict[Prefix, float | None]:
+            for prefix, outcomes in self._continuations.outcomes(problems, set(prefixes) - known.keys()).items():
+                # Beside a failed check, continuations that are all wrong do not show that the step is.
+                checked = [outcome for outcome in outcomes if outcome is not None]
+                known[prefix] = fmean(checked) if any(checked) or None not in outcomes else None
+                self.sampled += len(outcomes)
+            return known
+
+        solved = {each.group for each in solutions if each.correct}
+        usable = [(each, prefixes) for each in solutions if (prefixes := self._prefixes(each)) is not None]
+        # Where the policy fails from the start, every step would be bad, right or not.
+        afresh = chances((each.group, ()) for each, _ in usable if each.group not in solved)
+        solved |= {group for (group, _), chance in afresh.items() if chance}
+        self._left_out["of problems that the policy never solved"] += sum(s.group not in solved for s, _ in usable)
+        usable = [(each, prefixes) for each, prefixes in usable if each.group in solved]
+
+        if not self._search:
+            chances(prefix for _, prefixes in usable for prefix in prefixes)
+            return [replace(s, labels=(*(self._label(known[p]) for p in own), s.correct)) for s, own in usable]
+        searches = [_Search(each, own, len(own) * bool(each.correct), len(own)) for each, own in usable]
+        while open_ones := [search for search in searches if search.good < search.bad]:
+            chances(search.prefixes[search.middle] for search in open_ones)
+            for search in open_ones:
+                chance = known[search.prefixes[search.middle]]
+                if chance is None:
+                    self._left_out["whose continuations could not be checked"] += 1
+                    searches = [other for other in searches if other is not search]
+                elif chance:
+                    search.good = search.middle + 1
+                else:
+                    search.bad = search.middle
+        found = (
+            (s.solution, labels_up_to(None if s.solution.correct else s.bad, len(s.prefixes) + 1)) for s in searches
+        )
+        return [replace(solution, labels=tuple(labels)) for solution, labels in found]
+
+    def _label(self, chance: float | None) -> Label:
+        return chance if self._soft or chance is None else chance > 0
+
+    def _prefixes(self, solution: Solution) -> list[Prefix] | None:
+        """The tokens up to the end of each step but the last. Text cut at a step's end might be encoded otherwise."""
+        rollout, ids = solution.rollout, solution.token_ids
+        text = self._aligner.encode(rollout.response) if ids is None else self._aligner.match(rollout.response, ids)
+        if solution.correct is None:
+            self._left_out["whose answer could not be checked"] += 1
+            return None
+        if len(text.token_ids) + (ids is None) > self._continuations.sampling.max_tokens:  # with its end token
+            self._left_out["longer than --max-tokens"] += 1
+            return None
+        ends = np.searchsorted(text.token_steps(rollout.spans), range(1, len(rollout.steps)))
+        return [(solution.group, tuple(text.token_ids[:end])) for end in ends]

@@ -1,0 +1,63 @@
+"""The model that writes rollouts and continues them, here or in vLLM."""
+
+from collections import Counter
+from collections.abc import Iterator, Sequence
+
+import torch
+
+from rewardhub.align import Aligner
+from rewardhub.config import validate
+from rewardhub.errors import InputError
+from rewardhub.label.monte_carlo import MonteCarlo
+from rewardhub.label.settings import LabelSettings
+from rewardhub.label.solution import Solution
+from rewardhub.pretrained import best_device
+from rewardhub.rpc.client import Client
+from rewardhub.source import RewardSource
+from rewardhub.train.continuations import Continuations
+from rewardhub.train.policy import Policy, PolicyText
+from rewardhub.train.recipe import PolicySettings, SamplingSettings, VllmSettings
+from rewardhub.train.sampler import Sampler
+from rewardhub.train.vllm import VllmSampler
+from rewardhub.types import Group, Rollout
+
+
+class LabellingPolicy:
+    def __init__(
+        self, client: Client, settings: LabelSettings, problems: Sequence[Group], left_out: Counter[str]
+    ) -> None:
+        chosen = {"model": settings.policy, "prompt": settings.prompt, "system_prompt": settings.system_prompt}
+        self._policy = policy = (PolicyText if settings.vllm else Policy)(validate(PolicySettings, chosen, "--policy"))
+        longest = max(len(policy.prompt_ids(problem.problem)) for problem in problems)
+        if policy.window and longest + settings.max_tokens > policy.window:
+            room = f"the policy's window is {policy.window} tokens, and the longest prompt takes {longest}"
+            raise InputError(f"{room}: lower --max-tokens")
+        self._sampler: Sampler
+        if isinstance(policy, Policy):
+            policy.model.to(best_device())
+            self._sampler = policy.sampler
+        else:
+            self._sampler = VllmSampler(validate(VllmSettings, {"url": settings.vllm}, "--vllm"), policy.end_ids)
+            self._sampler.check_window(longest + settings.max_tokens)
+        limits = settings.model_dump(include={"max_tokens", "temperature", "batch_size"})
+        sampling = SamplingSettings(problems=1, group_size=settings.continuations, **limits)
+        self._sampling = sampling.model_copy(update={"group_size": settings.samples})
+        if settings.continues and settings.verifier:
+            verifier = RewardSource(client, policy.tokenizer, settings.verifier)
+            continuations = Continuations(policy, self._sampler, verifier, sampling)
+            self.monte_carlo = MonteCarlo(continuations, settings.soft, settings.search, left_out)
+
+    @staticmethod
+    def seed(seed: int) -> None:
+        torch.manual_seed(seed)
+
+    def sample(self, problems: Sequence[Group]) -> Iterator[Solution]:
+        aligner, prompts = Aligner(self._policy.tokenizer), [self._policy.prompt_ids(each.problem) for each in problems]
+        for number, samples in enumerate(self._sampler.sample(prompts, self._sampling)):
+            for sample in samples:
+                rollout = Rollout(aligner.decode(sample.response).text, truncated=sample.truncated)
+                yield Solution(number, rollout, None, sample.response)
+
+    def close(self) -> None:
+        if isinstance(self._sampler, VllmSampler):
+            self._sampler.close()

@@ -1,0 +1,1 @@
+"""Training a step classifier on rated steps."""

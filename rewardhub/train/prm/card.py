@@ -1,0 +1,52 @@
+"""A checkpoint's README.md, in the Hub's form of a model card."""
+
+from pathlib import Path
+from typing import Any
+
+from huggingface_hub import ModelCardData
+
+from rewardhub.output import markdown_table
+from rewardhub.prm.format import FORMAT_FILE, InputFormat
+from rewardhub.train.prm.data import Data
+from rewardhub.train.prm.recipe import PrmRecipe
+
+
+def model_card(recipe: PrmRecipe, reading: InputFormat, data: Data, summary: dict[str, Any]) -> str:
+    kind = "an outcome" if recipe.outcome_only else "a process"
+    metadata = ModelCardData(
+        base_model=None if Path(recipe.base).exists() else recipe.base,
+        library_name="transformers",
+        pipeline_tag="token-classification",
+        tags=["rewardhub", f"{kind.split()[1]}-reward-model"],
+    )
+    weights = recipe.weights or list(map(len, data.train))
+    sets = [
+        [source, f"{len(steps):,}", f"{weight / sum(weights):.0%}"]
+        for source, steps, weight in zip(recipe.data, data.train, weights, strict=True)
+    ]
+    settings = {"base": recipe.base, "splitter": reading.splitter, "window": f"{reading.max_tokens:,} tokens"}
+    if not recipe.outcome_only:
+        settings |= {"aggregation": reading.aggregation, "threshold": f"{reading.threshold or 0.5:.3g}"}
+    sections = [
+        f"---\n{metadata.to_yaml()}\n---",
+        f"# {kind.capitalize()} reward model",
+        f"Serve it with `rewardhub serve --prm FOLDER`. `{FORMAT_FILE}` says how it reads text, and `run.json` how "
+        "it was trained.",
+        markdown_table([["setting", "value"], *map(list, settings.items())]),
+        "## Training data",
+        markdown_table([["source", "labels", "share"], *sets]),
+    ]
+    if measured := {name: summary[name] for name in ("validation", "test") if name in summary}:
+        names = next(iter(measured.values()))
+        rows = [[name, *(_figure(each[name]) for each in measured.values())] for name in names]
+        sections += ["## Measures", markdown_table([["measure", *measured], *rows])]
+    limits = ["It is measured only on labels like these. A policy that trains against it may learn to exploit it."]
+    if "calibration" in summary:
+        temperature = summary["calibration"]["temperature"]
+        limits += [f"Its temperature, {temperature:.2f}, and other settings were fitted to the validation labels."]
+    limits += [f"The labels cover {n} problems of `{name}`." for name, n in data.shared_problems.items() if n]
+    return "\n\n".join([*sections, "## Limits", "\n".join(f"- {limit}" for limit in limits)]) + "\n"
+
+
+def _figure(value: float | None) -> str:
+    return "" if value is None else f"{value:,}" if isinstance(value, int) else f"{value:.3f}"

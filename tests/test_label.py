@@ -1,0 +1,194 @@
+"""`label`, on the built-in task, where the true first mistakes are known."""
+
+import json
+import random
+
+import pytest
+from fake_endpoint import verdict
+from fake_vllm import FakeVllm
+from helpers import rows_of
+from hypothesis import given
+from hypothesis import strategies as st
+
+from rewardhub import RewardHubError, Rollout
+from rewardhub.data.step_labels import read_labels
+from rewardhub.errors import InputError
+from rewardhub.lab.policy import make_tokenizer
+from rewardhub.lab.task import Problem
+from rewardhub.label import run
+from rewardhub.label.corrupt import corrupted
+from rewardhub.label.solution import Solution
+from rewardhub.train.sampler import LocalSampler, Sample
+
+PROBLEM = Problem.draw(random.Random(0))
+POLICY = "--prompt", "{problem}\n", "--max-tokens", 72, "--continuations", 4
+
+
+def slipping(*places, **fields):
+    """A slip at one place is undone at the next."""
+    slips = [{place: (-1) ** n for n, place in enumerate(places)}.get(index, 0) for index in range(10)]
+    return {"response": "\n".join(PROBLEM.solution(slips)), **fields}
+
+
+def row(*rollouts, answer=PROBLEM.answer):
+    return {"problem": PROBLEM.text, "answer": answer, "rollouts": rollouts}
+
+
+@pytest.fixture
+def careful_policy(monkeypatch, lab_policy):
+    """It carries on from any value, and in every fourth sample it then slips."""
+    tokenizer = make_tokenizer()
+
+    def continued(prompt, member):
+        text, *lines, rest = tokenizer.decode(prompt).split("\n")
+        assert not rest  # a prefix ends with its step
+        problem = Problem.parse(text)
+        value = int(lines[-1].split()[-1]) if lines else problem.start
+        steps = Problem(value + 7 * (member % 4 == 3), problem.addends[len(lines) :]).solution()
+        return Sample(prompt, tokenizer.encode("\n".join(steps) + "<end>"), truncated=False)
+
+    def sample_groups(_, prompts, settings, seed):
+        return enumerate([continued(prompt, n) for n in range(settings.group_size)] for prompt in prompts)
+
+    monkeypatch.setattr(LocalSampler, "sample_groups", sample_groups)
+    return "--policy", lab_policy, *POLICY
+
+
+@pytest.fixture
+def label(cli, jsonl, address, tmp_path):
+    def labelled(rows, method, *flags):
+        (out := tmp_path / "labels.jsonl").unlink(missing_ok=True)
+        counts = cli("label", jsonl(rows), "--method", method, "--server", address, "--out", out, *flags)
+        return [each["labels"] for each in rows_of(out)], json.loads(counts)
+
+    return labelled
+
+
+def test_hard_and_soft_labels_from_continuations(label, careful_policy, tmp_path):
+    rows = [row(slipping(), slipping(3), slipping(2, 4), slipping(truncated=True), {"response": "1\n" * 40})]
+    labels, counts = label(rows, "monte-carlo", *careful_policy)
+    assert labels == [[True] * 11, [True] * 3 + [False] * 8, [True] * 2 + [False] * 2 + [True] * 7]
+    assert counts["left_out"] == {"blank or cut at the length limit": 1, "longer than --max-tokens": 1}
+    assert counts["continuations"] == 4 * (10 + 7 + 8)  # a shared prefix is continued once
+    assert label(rows, "monte-carlo", *careful_policy, "--soft")[0][1] == [0.75] * 3 + [0] * 8
+    read = read_labels(str(tmp_path / "labels.jsonl"))
+    assert ([each.rating for each in read.outcomes], read.steps[0].chance, read.splitters) == (
+        [1, -1, 1],
+        0.75,
+        {"line"},
+    )
+
+
+def test_the_search_finds_each_first_mistake_with_few_continuations(label, careful_policy):
+    last = {"response": slipping()["response"].rpartition(" ")[0] + " 31"}
+    for place, rollout in enumerate([*map(slipping, range(10)), last]):
+        labels, counts = label([row(slipping(), rollout)], "monte-carlo", *careful_policy, "--search")
+        assert labels == [[True] * 11, [True] * place + [False] + [None] * (10 - place)]
+        assert counts["continuations"] <= 4 * 4
+
+
+def test_a_problem_out_of_the_policys_reach_or_without_an_answer_is_left_out(label, careful_policy):
+    rows = [row(slipping(3)), row(slipping(3), answer=100), row(slipping(3), answer=None)]
+    labels, counts = label(rows, "monte-carlo", *careful_policy, "--search")
+    assert len(labels) == 1
+    assert counts["left_out"] == {"of problems that the policy never solved": 1, "whose answer could not be checked": 1}
+
+
+@pytest.mark.parametrize("search", [[], ["--search"]])
+def test_agreement_keeps_the_rollouts_with_one_first_mistake(label, careful_policy, search):
+    miswritten = {"response": slipping()["response"].replace("+", "and", 1)}  # wrong, and harmless
+    rows = [row(slipping(), slipping(3), miswritten)]
+    expected = [[True] * 11, [True] * 3 + [False] + [None] * 7]
+    assert label(rows, "judge", "--scorer", "lab-judge")[0] == [*expected, [False] + [None] * 10]
+    labels, counts = label(rows, "agreement", "--scorer", "lab-judge", *careful_policy, *search)
+    assert (labels, counts["left_out"]) == (expected, {"on which the judge and the continuations disagree": 1})
+
+
+def test_an_llm_judge_labels_its_own_steps_and_its_outage_stops_the_run(cli, jsonl, endpoint, tmp_path):
+    rows = jsonl([{"problem": "P", "rollouts": [{"response": "One. Two. Three."}]}])
+    command = "label", rows, "--method=judge", "--judge-url", endpoint.url, "--judge-model=fake", "--out"
+    endpoint.grade = lambda request: (400, "broken")
+    with pytest.raises(RewardHubError, match="judge failed on most of a batch; mend it, and --resume"):
+        cli(*command, tmp_path / "labels.jsonl")
+    endpoint.grade = lambda request: verdict(1)
+    cli(*command, tmp_path / "labels.jsonl", "--resume")
+    [written] = rows_of(tmp_path / "labels.jsonl")
+    assert (written["splitter"], written["labels"], written["correct"]) == ("sentence", [True, False, None], None)
+
+
+@pytest.mark.parametrize("where", ["here", "vllm"])
+def test_a_resumed_run_writes_the_undisturbed_file(
+    cli, address, lab_policy, lab_problems, tmp_path, monkeypatch, where
+):
+    monkeypatch.setattr(run, "_BATCH", 2)
+    whole, resumed = tmp_path / "whole.jsonl", tmp_path / "resumed.jsonl"
+    with FakeVllm(lab_policy) as vllm:
+        flags = "--samples=2", "--limit=5", "--policy", lab_policy, *POLICY, *[f"--vllm={vllm.url}"] * (where == "vllm")
+        command = "label", lab_problems, "--method=judge", "--scorer=lab-judge", "--server", address, *flags, "--out"
+        cli(*command, whole)
+        assert {each["group"] for each in rows_of(whole)} == set(range(5))
+        for size in (10, whole.stat().st_size * 3 // 4):
+            resumed.write_bytes(whole.read_bytes()[:size])
+            cli(*command, resumed, "--resume")
+            assert resumed.read_text() == whole.read_text()
+        with pytest.raises(InputError, match="line 1, is not of this file and these options"):
+            cli(*command, resumed, "--resume", "--seed=1")
+        with pytest.raises(InputError, match="already exists"):
+            cli(*command, resumed)
+    assert resumed.read_text() == whole.read_text()
+
+
+@pytest.mark.parametrize(
+    ("flags", "message"),
+    [
+        (["monte-carlo"], "monte-carlo needs --policy"),
+        (["guess"], "method: Input should be"),
+        (["judge", "--search"], "--search is for"),
+        (["judge", "--scorer=math"], "math is no judge"),
+        (["agreement", "--soft", "--policy=POLICY"], "--soft needs"),
+        (
+            ["monte-carlo", "--policy=POLICY"],
+            "window is 160 tokens, and the longest prompt takes 17: lower --max-tokens",
+        ),
+        (["corrupt", "--verifier=tfidf"], "tfidf is not a verifier"),
+        (["corrupt"], "no rollout could be labelled: 1 not known to be right"),
+    ],
+)
+def test_what_cannot_work_is_refused(label, lab_policy, flags, message):
+    with pytest.raises(RewardHubError, match=message):
+        label([row(slipping(1))], *(flag.replace("POLICY", lab_policy) for flag in flags))
+
+
+def test_corrupted_steps_are_the_true_first_mistakes(cli, address, lab_problems, tmp_path):
+    cli("label", lab_problems, "--method=corrupt", "--corruptions=3", "--server", address, "--out", tmp_path / "l")
+    rows = rows_of(tmp_path / "l")
+    assert [each["correct"] for each in rows] == [True, None, None, None] * 30
+    for each in rows:
+        right = Problem.parse(each["prompt"]).solution()
+        assert each["labels"] == [step.strip() == true for step, true in zip(each["completions"], right, strict=False)]
+        assert each["correct"] or each["labels"][-1] is False
+
+
+@pytest.mark.parametrize(
+    ("step", "shape"),
+    [
+        ("She sold 48/2 = <<48/2=24>>24 clips in 240 days.", "She sold 48/2 = <<48/2={0}>>{0} clips in 240 days."),
+        ("It costs 2 * 600 = $1,200.", "It costs 2 * 600 = ${0}."),
+        ("$y = 2x + 1 = -0.5$", "$y = 2x + 1 = -{0}$"),
+        ("So \\boxed{0}.", "So \\boxed{{{0}}}."),
+        *((step, None) for step in ("Let x = 5.", "So x <= 5.", "y = 2x", "y = 12 + z", "There are 3 cases.")),
+    ],
+)
+@given(seed=st.integers(0, 999))
+def test_only_a_stated_result_is_changed(step, shape, seed):
+    right = Solution(0, Rollout(steps=["Think.", step]), True)
+    copies = [copy.rollout.steps for copy in corrupted("Of 7 and 24.0", right, 2, random.Random(seed))]
+    numbers = ["0", "1", "2", "7", "22", "23", "25", "26", "48", "240", "600", "24.0", "1.5", "2.5"]
+    numbers += ["1,198", "1,199", "1,201", "1,202"]
+    allowed = (
+        {shape.format(n) for n in numbers} - {step, "She sold 48/2 = <<48/2=24.0>>24.0 clips in 240 days."}
+        if shape
+        else ()
+    )
+    assert len(copies) == bool(shape)
+    assert all(first == "Think." and changed in allowed for first, changed in copies)
