@@ -1,0 +1,82 @@
+"""verl needs an older transformers than ours, so its own code runs in the Python that REWARDHUB_TEST_VERL names."""
+
+import json
+import os
+import random
+import subprocess
+
+import numpy as np
+import pytest
+from helpers import ROOT, Scripted
+from pytest import approx
+
+from rewardhub import Group, RewardHubError, RewardSource
+from rewardhub.integrations.verl import compute_score
+from rewardhub.lab.policy import make_tokenizer
+from rewardhub.lab.task import Problem
+from rewardhub.server.config import LoadedScorers
+from rewardhub.server.run import background_server
+
+PROBLEMS = [Problem.draw(random.Random(seed)) for seed in range(2)]
+
+
+def test_the_reward_function_scores_one_rollout_and_never_makes_a_score_up(address):
+    def score(response, truth="4", known=None, **options):
+        return compute_score("sums", response, truth, known, **{"server": address} | options)
+
+    assert [score(text) for text in ("#### 4", "#### 5", "")] == [{"score": n, "acc": n} for n in (1, 0, 0)]
+    assert 0 < score("a\nb", known={"question": "?"}, scorer="prm")["score"] < 1
+    assert score(" ", known={"question": "?"}, scorer="prm") == {"score": 0}
+    for arguments, message in (
+        ({"truth": None}, r"math gave no score \(no_reference\)"),
+        ({"scorer": "tfidf"}, "needs the whole group"),
+        ({"scorer": "prm"}, "put it in extra_info"),
+    ):
+        with pytest.raises(RewardHubError, match=message):
+            score("a", **arguments)
+    with background_server(LoadedScorers({"s": Scripted(None)})) as server:
+        with pytest.raises(RewardHubError, match="no known floor"):
+            score("a", scorer="s", server=server)
+        assert score("", known={"problem": "?"}, scorer="s", server=server, lowest_score=-9) == {"score": -9}
+
+
+def overrides_of_the_script(folder, **environment):
+    (python := folder / "python").write_text('#!/bin/sh\nshift 2\nprintf "%s\\n" "$@"')
+    python.chmod(0o755)
+    environment["PATH"] = f"{folder}:{os.environ['PATH']}"
+    return subprocess.check_output(ROOT / "trainers/verl_grpo.sh", env=environment, text=True).splitlines()
+
+
+@pytest.mark.skipif("REWARDHUB_TEST_VERL" not in os.environ, reason="REWARDHUB_TEST_VERL names no Python with verl")
+def test_verls_own_step_and_loss_get_our_advantages(hub, address, lab_policy, tmp_path):
+    tokenizer, rollouts, token_ids = make_tokenizer(), [], []
+    for uid, problem in enumerate(PROBLEMS):
+        right = problem.solution()
+        texts = [right, problem.solution([0] * (3 + uid) + [1] + [0] * (6 - uid)), [*right[:2], "#### 31"], right[:5]]
+        token_ids.append([tokenizer.encode("\n".join(t) + "<end>" * (n < 3)) for n, t in enumerate(texts)])
+        row = {"uid": str(uid), "data_source": "lab", "raw_prompt": [{"role": "user", "content": problem.text}]}
+        row |= {"reward_model": {"ground_truth": str(problem.answer)}, "extra_info": {}}
+        rollouts += [row | {"session_id": n, "ids": ids} for n, ids in enumerate(token_ids[-1])]
+
+    ours = [f"actor_rollout_ref.model.path={lab_policy}", "actor_rollout_ref.rollout.n=4"]
+    scalar, per_token = (overrides_of_the_script(tmp_path, SERVER=address, PER_TOKEN=n) + ours for n in "01")
+    sources = {"lab-judge": "cliff", "prm": "step", "tfidf": "asymmetric"}
+    steps = [[*per_token, f"rewardhub.scorer={scorer}", f"rewardhub.rule={rule}"] for scorer, rule in sources.items()]
+    refused = ["algorithm.adv_estimator=grpo", "algorithm.use_kl_in_reward=true", "actor_rollout_ref.rollout.n=1"]
+    asked = {"rollouts": rollouts, "steps": [scalar, *steps], "refusals": [[*steps[0], each] for each in refused]}
+    command = os.environ["REWARDHUB_TEST_VERL"], ROOT / "tests/verl_step.py"
+    modules = {"VERL_USE_EXTERNAL_MODULES": "rewardhub.integrations.verl_trainer", "PYTHONPATH": str(ROOT)}
+    printed = subprocess.check_output(command, input=json.dumps(asked), env=os.environ | modules, text=True)
+    found = json.loads(printed.splitlines()[-1])
+
+    problems = [Group(problem.text, answer=problem.answer) for problem in PROBLEMS]
+    for (scorer, rule), step in zip([("math", "outcome"), *sources.items()], found["steps"], strict=True):
+        rewards = RewardSource(hub, tokenizer, scorer, rule, verifier="math")(problems, token_ids, [[0, 0, 0, 1]] * 2)
+        factor = (3 / 4) ** 0.5 if scorer == "math" else 1  # verl's own GRPO divides by the sample's deviation
+        expected = [factor * tokens for group in rewards.groups for tokens in group.advantages]
+        assert step["advantages"] == [approx(tokens, abs=1e-4) for tokens in expected]
+        assert (flat := np.concatenate(expected)).any()
+        assert step["gradient"] == approx(-flat / len(flat), abs=1e-6)
+        assert step["padding"] and not any(map(any, step["padding"]))
+    assert found["steps"][1]["metrics"]["rewardhub/truncation_rate"] == 0.25
+    assert all(each.partition("=")[0] in message for each, message in zip(refused, found["refusals"], strict=True))
