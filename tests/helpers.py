@@ -1,7 +1,10 @@
 import json
+import os
 import random
+import subprocess
 from contextlib import contextmanager
 from pathlib import Path
+from tempfile import TemporaryDirectory
 from unittest.mock import patch
 
 import numpy as np
@@ -61,6 +64,15 @@ def holding(**scorers):
     """A client of a new server with these scorer objects."""
     with background_server(LoadedScorers(scorers)) as address, Client(address) as client:
         yield client
+
+
+def launched_by(script, **environment):
+    """The arguments that a script in trainers/ gives to Python."""
+    with TemporaryDirectory() as folder:
+        (python := Path(folder, "python")).write_text('#!/bin/sh\nprintf "%s\\n" "$@"')
+        python.chmod(0o755)
+        environment["PATH"] = f"{folder}:{os.environ['PATH']}"
+        return subprocess.check_output(ROOT / "trainers" / script, env=environment, text=True).splitlines()
 
 
 def tiny_lm(architecture, **options):

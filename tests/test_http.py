@@ -6,7 +6,7 @@ from contextlib import asynccontextmanager
 
 import aiohttp
 import pytest
-from helpers import Scripted
+from helpers import Scripted, launched_by
 from hypothesis import given
 from hypothesis import strategies as st
 
@@ -117,6 +117,28 @@ def test_the_token_and_the_certificate_are_grpcs(monkeypatch, certified):
             assert (await post("slime/s", None, json=slime("a"), headers=bearer))[0] == 200
 
     asyncio.run(check())
+
+
+@pytest.mark.parametrize(
+    ("script", "flag", "body", "expected"),
+    [
+        ("slime.sh", "--rm-url", slime("abcde"), 1),
+        ("openrlhf.sh", "--reward.remote_url", {"query": ["p"], "prompts": ["p"]}, OpenRlhfCall.reply([0])),
+    ],
+)
+def test_each_scripts_url_gets_rewards(monkeypatch, script, flag, body, expected):
+    monkeypatch.setenv("REWARDHUB_TOKEN", "secret")
+    config = ServerConfig(port=0, http_port=free_port())
+    words = launched_by(script, SERVER=f"127.0.0.1:{config.http_port}", SCORER="s", REWARDHUB_TOKEN="secret")
+
+    async def reply():
+        async with (
+            _serving(LoadedScorers({"s": Scripted(length)}), config, Access.of(config)),
+            aiohttp.request("POST", words[words.index(flag) + 1], json=body) as answer,
+        ):
+            return await answer.json()
+
+    assert asyncio.run(reply()) == expected
 
 
 def test_a_label_can_carry_the_other_fields_and_a_prompt_can_be_a_chat():

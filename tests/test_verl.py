@@ -7,7 +7,7 @@ import subprocess
 
 import numpy as np
 import pytest
-from helpers import ROOT, Scripted
+from helpers import ROOT, Scripted, launched_by
 from pytest import approx
 
 from rewardhub import Group, RewardHubError, RewardSource
@@ -40,15 +40,8 @@ def test_the_reward_function_scores_one_rollout_and_never_makes_a_score_up(addre
         assert score("", known={"problem": "?"}, scorer="s", server=server, lowest_score=-9) == {"score": -9}
 
 
-def overrides_of_the_script(folder, **environment):
-    (python := folder / "python").write_text('#!/bin/sh\nshift 2\nprintf "%s\\n" "$@"')
-    python.chmod(0o755)
-    environment["PATH"] = f"{folder}:{os.environ['PATH']}"
-    return subprocess.check_output(ROOT / "trainers/verl_grpo.sh", env=environment, text=True).splitlines()
-
-
 @pytest.mark.skipif("REWARDHUB_TEST_VERL" not in os.environ, reason="REWARDHUB_TEST_VERL names no Python with verl")
-def test_verls_own_step_and_loss_get_our_advantages(hub, address, lab_policy, tmp_path):
+def test_verls_own_step_and_loss_get_our_advantages(hub, address, lab_policy):
     tokenizer, rollouts, token_ids = make_tokenizer(), [], []
     for uid, problem in enumerate(PROBLEMS):
         right = problem.solution()
@@ -59,7 +52,7 @@ def test_verls_own_step_and_loss_get_our_advantages(hub, address, lab_policy, tm
         rollouts += [row | {"session_id": n, "ids": ids} for n, ids in enumerate(token_ids[-1])]
 
     ours = [f"actor_rollout_ref.model.path={lab_policy}", "actor_rollout_ref.rollout.n=4"]
-    scalar, per_token = (overrides_of_the_script(tmp_path, SERVER=address, PER_TOKEN=n) + ours for n in "01")
+    scalar, per_token = (launched_by("verl_grpo.sh", SERVER=address, PER_TOKEN=n)[2:] + ours for n in "01")
     sources = {"lab-judge": "cliff", "prm": "step", "tfidf": "asymmetric"}
     steps = [[*per_token, f"rewardhub.scorer={scorer}", f"rewardhub.rule={rule}"] for scorer, rule in sources.items()]
     refused = ["algorithm.adv_estimator=grpo", "algorithm.use_kl_in_reward=true", "actor_rollout_ref.rollout.n=1"]

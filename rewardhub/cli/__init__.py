@@ -4,17 +4,17 @@ import sys
 
 import typer
 
-from rewardhub.cli import experiments, hub, scoring, training
+from rewardhub.cli import experiments, hub, scoring, setup, training
 from rewardhub.errors import RewardHubError, naming_missing_extras
 from rewardhub.output import start_logging
 
 app = typer.Typer(
-    help="Compare reward sources for RL like for like.",
     no_args_is_help=True,
     add_completion=False,
     pretty_exceptions_enable=False,
     rich_markup_mode=None,
 )
+app.callback()(setup.common)
 for command in (
     experiments.demo,
     scoring.serve,
@@ -27,6 +27,8 @@ for command in (
     training.train,
     experiments.experiment,
     experiments.audit,
+    setup.recipes,
+    setup.doctor,
 ):
     app.command()(hub.spread(command))
 

@@ -20,6 +20,12 @@ class Precision(StrEnum):
     BFLOAT16 = "bfloat16"
 
 
+def _checked_splitter(name: str | None) -> str | None:
+    from rewardhub.steps import check_splitter
+
+    return name and check_splitter(name)
+
+
 RolloutsFile = Annotated[str, Argument(metavar="FILE", help="Rollouts, one group a row; - is standard input.")]
 Scorers = Annotated[
     list[str], Option("--scorer", metavar="NAME", help="A scorer's name, or your own package.module:Name; repeatable.")
@@ -33,7 +39,12 @@ Resume = Annotated[bool, Option("--resume", help="Carry on from what --out holds
 Overrides = Annotated[list[str] | None, Option("--set", metavar="KEY=VALUE", help="Override a setting; repeatable.")]
 Dtype = Annotated[Precision | None, Option(help="The models' precision.")]
 Splitter = Annotated[
-    str | None, Option(metavar="NAME", help="paragraph, line, sentence or marker:TEXT. Default: each scorer's own.")
+    str | None,
+    Option(
+        metavar="NAME",
+        callback=_checked_splitter,
+        help="paragraph, line, sentence or marker:TEXT. Default: each scorer's own.",
+    ),
 ]
 Aggregation = Annotated[str | None, Option(metavar="NAME", help="mean, min, product or last, for step scores.")]
 Limit = Annotated[int | None, Option(min=1, metavar="N", help="Sample N groups from across the file.")]

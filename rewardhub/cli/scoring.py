@@ -13,7 +13,6 @@ from rewardhub.cli import options
 from rewardhub.cli.hub import HubFlags, ScorerFlags
 from rewardhub.errors import InputError, RewardHubError
 from rewardhub.output import json_line, locked, log_as_json, require_empty, write_json_lines
-from rewardhub.steps import check_splitter
 
 
 class Pick(StrEnum):
@@ -24,7 +23,7 @@ class Pick(StrEnum):
 def serve(
     hub: ScorerFlags,
     file: Annotated[
-        Path | None, Argument(metavar="[CONFIG]", help="The scorers to hold. Default: math, code, consistency, tfidf.")
+        Path | None, Argument(metavar="CONFIG", help="The scorers to hold. Default: math, code, consistency, tfidf.")
     ] = None,
     port: Annotated[int | None, Option(metavar="N", help="Default: 50051; 0 takes a free one.")] = None,
     host: Annotated[str | None, Option(metavar="ADDRESS", help="Default: 127.0.0.1.")] = None,
@@ -77,7 +76,6 @@ def score(
         raise InputError("--resume needs --out")
     if out:
         options.check_lines_file(out, resume)
-    splitter = splitter and check_splitter(splitter)
     groups = RolloutsFile(file, options.columns(columns), limit, seed)
     with options.data_output() as printed, locked(out) if out else nullcontext(printed) as output:
         done = resume_scoring(out, groups, scorers) if out and resume else 0
@@ -142,7 +140,6 @@ def compare(
     from rewardhub.data.rollouts import RolloutsFile
 
     require_empty(out)
-    splitter = splitter and check_splitter(splitter)
     groups = list(RolloutsFile(file, options.columns(columns), limit, seed))
     needed = [*scorers, *filter(None, map(labelling_verifier, groups))]
     with hub.connect(needed, (saved.group for saved in groups)) as client:
@@ -172,7 +169,6 @@ def rerank(
     from rewardhub.rerank import reranked
     from rewardhub.saved import saved_results, score_saved
 
-    splitter = splitter and check_splitter(splitter)
     groups = RolloutsFile(file, options.columns(columns), limit, seed)
     with options.data_output() as output:
         results = saved_results(groups, scorer, aggregation) if hub == HubFlags() and not splitter else None
