@@ -104,7 +104,8 @@ def test_a_pages_commands_and_snippets_work(page, cli, tmp_path, monkeypatch):
 @pytest.mark.parametrize("page", PAGES)
 def test_a_pages_links_lead_somewhere(page):
     for path, anchor in re.findall(r"\]\((?!http)([^)#]*)#?([^)]*)\)", (ROOT / page).read_text()):
-        assert (target := (ROOT / page).parent / path if path else ROOT / page).exists(), path
+        target = (ROOT / page).parent / path if path else ROOT / page
+        assert target.exists(), path
         if anchor:
             headings = re.findall(r"^#+ (.+)", target.read_text(), re.MULTILINE)
             assert anchor in [re.sub(r"[^\w -]", "", each).lower().replace(" ", "-") for each in headings], path
