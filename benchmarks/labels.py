@@ -16,6 +16,7 @@ from typing import Any
 import torch
 
 from rewardhub.cli import app
+from rewardhub.data.records import read_records
 from rewardhub.lab.policy import warm_up
 from rewardhub.lab.task import Problem
 from rewardhub.output import markdown_table, write_json_lines
@@ -36,7 +37,7 @@ def rewardhub(*words: object) -> str:
 
 
 def rows_of(path: Path) -> list[dict[str, Any]]:
-    return [json.loads(line) for line in path.read_text().splitlines()]
+    return [record.fields for record in read_records(str(path))]
 
 
 def write_rollouts(path: Path, policy: Policy, problems: int, samples: int, rng: random.Random) -> None:

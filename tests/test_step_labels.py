@@ -49,7 +49,8 @@ def test_the_stepwise_and_trl_forms_from_parquet_and_as_a_data_set(tmp_path):
         (raw([step(("a", 1), chosen=3)]), r"line 1: label.steps\[0\]: chosen_completion"),
         ({"prompt": "P", "completions": ["a"], "labels": [-1]}, r"line 1: labels\[0\]"),
         ({"prompt": "P", "completions": ["a"], "labels": [1], "rewardhub_format": 2}, "line 1: rewardhub_format"),
-        ({"input": f"P? a {TAG}", "label": "P? a ?"}, r"line 1: label: expected \+ or -"),
+        ({"input": f"P? a {TAG}", "label": "P? a ?"}, "line 1: label: expected the input, with"),
+        ({"input": f"P? 1 {TAG}", "label": "P? 1 + 1 -"}, "line 1: label: expected the input, with"),
         ({"text": "a"}, "line 1: no step labels"),
     ],
 )

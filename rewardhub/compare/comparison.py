@@ -18,6 +18,7 @@ from rewardhub.report.browser import ShownGroup
 from rewardhub.rpc.client import Client
 from rewardhub.saved import score_saved
 from rewardhub.types import Abstention, GroupResults, Kind, ScorerInfo, StepScores, outcome_of, work_of
+from rewardhub.verifiers import verifier_for
 
 FORMAT_VERSION = 1
 _SHOWN_GROUPS = 30
@@ -34,7 +35,7 @@ def labelling_verifier(saved: SavedGroup) -> str | None:
     """The scorer that can supply a group's missing `correct` labels."""
     if all(rollout.correct is not None for rollout in saved.rollouts):
         return None
-    return "code" if saved.group.tests else "math" if saved.group.answer else None
+    return verifier_for(saved.group)
 
 
 class Comparison:

@@ -5,6 +5,7 @@ import re
 from collections import Counter
 from collections.abc import Sequence
 from dataclasses import dataclass, field
+from itertools import accumulate
 from typing import Annotated, Literal, Self
 
 from pydantic import BaseModel, Field, model_validator
@@ -108,12 +109,14 @@ class _ShepherdRow(_Row):
     @model_validator(mode="after")
     def _has_signs(self) -> Self:
         if not (signs := self._signs()) or set(signs) - {"+", "-"}:
-            raise ValueError(f"label: expected + or - at each {_SHEPHERD_TAG} of the input")
+            raise ValueError(f"label: expected the input, with + or - for each {_SHEPHERD_TAG}")
         return self
 
     def _signs(self) -> list[str]:
-        narrow = self.input.replace(_SHEPHERD_TAG, "\0")
-        return [self.label[tag.start() : tag.end()] for tag in re.finditer("\0", narrow)]
+        """Empty unless the two texts line up, or a sum's own + could pass for a label."""
+        pieces, label = "".join(self.input.split()).split(_SHEPHERD_TAG), "".join(self.label.split())
+        *places, end = (length - 1 for length in accumulate(len(piece) + 1 for piece in pieces))
+        return [label[place] for place in places] if end == len(label) else []
 
     def add_to(self, labels: Labels) -> None:
         marker = _SHEPHERD_STEP.search(self.input)
@@ -227,7 +230,7 @@ def read_labels(source: str, splitter: str | None = None) -> Labels:
             validate(form, record.fields, record.where).add_to(labels)
         else:
             raise InputError(
-                f"{record.where}: no step labels: expected the fields question and label (PRM800K); "
+                f"{record.where}: no step labels in {', '.join(record.fields)}: expected question and label (PRM800K); "
                 "instruction, responses, next_response and rating; prompt, completions and labels (TRL); "
                 "input and label (Math-Shepherd); or rollouts"
             )

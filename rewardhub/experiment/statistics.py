@@ -29,8 +29,8 @@ def mean(values: Sequence[float]) -> Mean:
     centre, count = float(np.mean(values)), len(values)
     if np.ptp(values) < _NO_SPREAD:
         return Mean(centre, None, None, count)
-    margin = float(stats.t.ppf(1 - ALPHA / 2, count - 1) * np.std(values, ddof=1) / np.sqrt(count))
-    return Mean(centre, centre - margin, centre + margin, count)
+    low, high = stats.ttest_1samp(values, 0).confidence_interval(1 - ALPHA)
+    return Mean(centre, float(low), float(high), count)
 
 
 def paired_differences(baseline: Mapping[int, float], arms: Mapping[str, Mapping[int, float]]) -> dict[str, Difference]:
@@ -57,6 +57,5 @@ def _tested(differences: Sequence[float]) -> Difference:
         # Accuracies are counts, so a few seeds can tie by chance. A t-test would call that certain; a sign test won't.
         p = 1.0 if abs(centre.value) < _NO_SPREAD else 2.0 ** (1 - centre.count)
     else:
-        t = centre.value / np.std(differences, ddof=1) * np.sqrt(centre.count)
-        p = float(2 * stats.t.sf(abs(t), centre.count - 1))
+        p = float(stats.ttest_1samp(differences, 0).pvalue)
     return Difference(**vars(centre), p=p)

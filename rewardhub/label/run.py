@@ -18,6 +18,7 @@ from rewardhub.output import json_line, locked
 from rewardhub.pretrained import revision_of
 from rewardhub.rpc.client import Client
 from rewardhub.types import Group
+from rewardhub.verifiers import verifier_for
 
 log = logging.getLogger(__name__)
 
@@ -32,11 +33,12 @@ def problems_in(groups: Labelled) -> list[Group]:
 
 def with_a_verifier(settings: LabelSettings, groups: Labelled) -> LabelSettings:
     """The one that the problems call for, unless one was named."""
-    problems = problems_in(groups)
-    fitting = "code" if any(p.tests for p in problems) else "math" if any(p.answer for p in problems) else None
+    fitting, *others = sorted(set(filter(None, map(verifier_for, problems_in(groups))))) or [""]
+    if others and not settings.verifier:
+        raise InputError("some problems have tests, and others only answers: label them apart, or name a --verifier")
     if settings.continues and not (settings.verifier or fitting):
         raise InputError(f"{settings.method} checks each continuation, so the problems need `answer` or `tests`")
-    return settings.model_copy(update={"verifier": settings.verifier or fitting})
+    return settings.model_copy(update={"verifier": settings.verifier or fitting or None})
 
 
 def write_labels(client: Client, groups: Labelled, settings: LabelSettings, out: Path, resume: bool) -> dict[str, Any]:

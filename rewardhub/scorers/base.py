@@ -2,7 +2,7 @@
 
 import asyncio
 from abc import ABC, abstractmethod
-from collections.abc import Coroutine, Iterable
+from collections.abc import Coroutine, Iterable, Sequence
 from typing import Any, ClassVar, TypeVar
 
 from pydantic import Field
@@ -45,6 +45,18 @@ class Scorer(ABC):
 
     async def close(self) -> None:  # noqa: B027
         pass
+
+
+class CompoundScorer(Scorer):
+    """A scorer made of others, which is well while all of them are."""
+
+    _parts: Sequence[Scorer]
+
+    async def probe(self) -> str | None:
+        return next(filter(None, await together(part.probe() for part in self._parts)), None)
+
+    async def close(self) -> None:
+        await together(part.close() for part in self._parts)
 
 
 def fault_in(probed: object) -> str | None:

@@ -6,7 +6,7 @@ from typing import Any, Self
 from pydantic import model_validator
 
 from rewardhub.errors import InputError
-from rewardhub.scorers.base import Scorer, ScorerConfig, together
+from rewardhub.scorers.base import CompoundScorer, Scorer, ScorerConfig, together
 from rewardhub.scorers.cache import Cache
 from rewardhub.scorers.registry import scorer_config
 from rewardhub.types import Abstention, FirstMistake, Group, GroupResults, Kind, Reason, Result, outcome_of
@@ -38,7 +38,7 @@ class CascadeConfig(ScorerConfig):
         return {role: scorer_config(role, table) for role, table in tables.items()}
 
 
-class Cascade(Scorer):
+class Cascade(CompoundScorer):
     def __init__(self, cheap: Scorer, strong: Scorer, verifier: Scorer) -> None:
         if {cheap.info.kind, strong.info.kind} != {Kind.FIRST_MISTAKE} or not verifier.info.is_verifier:
             raise InputError("a cascade's cheap and strong must be judges, and its verifier a verifier")
@@ -62,12 +62,6 @@ class Cascade(Scorer):
         metrics = {"escalation_rate": len(doubted) / len(results)}
         usage, cached = first.usage + second.usage, first.cached + second.cached
         return GroupResults(list(results.values()), usage, metrics, cached=cached)
-
-    async def probe(self) -> str | None:
-        return next(filter(None, await together(part.probe() for part in self._parts)), None)
-
-    async def close(self) -> None:
-        await together(part.close() for part in self._parts)
 
 
 def _is_overlong(result: Result) -> bool:

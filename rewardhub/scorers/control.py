@@ -7,7 +7,7 @@ from typing import Any, Literal
 from pydantic import Field, field_validator
 
 from rewardhub.errors import InputError
-from rewardhub.scorers.base import Scorer, ScorerConfig
+from rewardhub.scorers.base import CompoundScorer, Scorer, ScorerConfig
 from rewardhub.scorers.cache import Cache
 from rewardhub.scorers.registry import scorer_config
 from rewardhub.types import Abstention, FirstMistake, Group, GroupResults, Kind, Result
@@ -34,24 +34,18 @@ class ControlConfig(ScorerConfig):
         return Control(self, scorer_config("of", self.of).build(cache))
 
 
-class Control(Scorer):
+class Control(CompoundScorer):
     def __init__(self, config: ControlConfig, original: Scorer) -> None:
         info = original.info
         if info.kind != Kind.FIRST_MISTAKE and not (info.is_verifier and config.cut != "judged"):
             raise InputError('a control is of a judge, or of a verifier with cut = "start" or "random"')
-        self._config, self._original = config, original
+        self._config, self._original, self._parts = config, original, [original]
         self.info = replace(info, kind=Kind.FIRST_MISTAKE, splitter=info.splitter or "line", is_verifier=False)
 
     async def score(self, group: Group) -> GroupResults:
         scored = await self._original.score(group)
         spoiled = [self._spoil(group, place, result) for place, result in enumerate(scored)]
         return replace(scored, results=spoiled)
-
-    async def probe(self) -> str | None:
-        return await self._original.probe()
-
-    async def close(self) -> None:
-        await self._original.close()
 
     def _spoil(self, group: Group, place: int, result: Result) -> Result:
         if isinstance(result, Abstention):

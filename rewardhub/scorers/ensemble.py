@@ -9,7 +9,7 @@ from pydantic import Field, model_validator
 
 from rewardhub.config import Dtype
 from rewardhub.errors import InputError
-from rewardhub.scorers.base import BatchedScorer, Scorer, ScorerConfig, together
+from rewardhub.scorers.base import BatchedScorer, CompoundScorer, Scorer, ScorerConfig, together
 from rewardhub.scorers.cache import Cache
 from rewardhub.scorers.registry import scorer_config
 from rewardhub.steps import Splitter
@@ -52,7 +52,7 @@ class EnsembleConfig(ScorerConfig):
         return [scorer_config(f"members[{index}]", {"type": "prm"} | table, self.dtype) for index, table in tables]
 
 
-class Ensemble(BatchedScorer):
+class Ensemble(CompoundScorer, BatchedScorer):
     def __init__(self, config: EnsembleConfig, members: Sequence[Scorer]) -> None:
         infos = [member.info for member in members]
         if any(info.kind != Kind.STEP_SCORES for info in infos):
@@ -60,7 +60,7 @@ class Ensemble(BatchedScorer):
         splitters = sorted({config.splitter or info.splitter for info in infos})
         if len(splitters) > 1:
             raise InputError(f"an ensemble's members split by {' and '.join(splitters)}: set its splitter to one")
-        self._members, self._combine, self._aggregation = members, Aggregation(config.combine), config.aggregation
+        self._parts, self._combine, self._aggregation = members, Aggregation(config.combine), config.aggregation
         self.info = ScorerInfo(
             Kind.STEP_SCORES,
             model=" + ".join(info.model for info in infos),
@@ -73,7 +73,7 @@ class Ensemble(BatchedScorer):
 
     async def score(self, group: Group, alone: bool = False) -> GroupResults:
         scored = await together(
-            m.score(group, alone) if isinstance(m, BatchedScorer) else m.score(group) for m in self._members
+            m.score(group, alone) if isinstance(m, BatchedScorer) else m.score(group) for m in self._parts
         )
         results, spreads = list[Result](), list[float]()
         for opinions in zip(*scored, strict=True):
@@ -90,9 +90,3 @@ class Ensemble(BatchedScorer):
             spreads.append(float(np.std(steps, axis=1).mean()))
         usage, cached = sum((each.usage for each in scored), Usage()), sum((each.cached for each in scored), Usage())
         return GroupResults(results, usage, {"ensemble_spread": fmean(spreads)} if spreads else {}, cached=cached)
-
-    async def probe(self) -> str | None:
-        return next(filter(None, await together(member.probe() for member in self._members)), None)
-
-    async def close(self) -> None:
-        await together(member.close() for member in self._members)

@@ -15,6 +15,11 @@ class Verifier(Protocol):
     async def close(self) -> None: ...
 
 
+def verifier_for(problem: Group) -> str | None:
+    """The name of the scorer that can check its rollouts."""
+    return "code" if problem.tests else "math" if problem.answer else None
+
+
 def after_thinking(response: str) -> str:
     """What follows a reasoning model's think block. A block that never closes leaves nothing."""
     return response.rpartition("</think>")[2].partition("<think>")[0]
