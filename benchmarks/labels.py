@@ -1,6 +1,7 @@
 """What each kind of label is worth on the built-in task: `python -m benchmarks.labels FOLDER`.
 
 Each seed has its own policy and problems. All PRMs start from that policy, and label the same rollouts of it.
+A seed that FOLDER holds finished is not run again.
 """
 
 import json
@@ -129,8 +130,9 @@ def main(folder: Path) -> None:
     torch.set_num_threads(1)
     values: dict[str, dict[str, list[float]]] = defaultdict(lambda: defaultdict(list))
     for seed in SEEDS:
-        for name, measures in measure(folder / f"seed-{seed}", seed).items():
-            print(seed, name, measures, file=sys.stderr, flush=True)
+        if not (kept := folder / f"seed-{seed}.json").exists():
+            kept.write_text(json.dumps(measure(folder / f"seed-{seed}", seed)))
+        for name, measures in json.loads(kept.read_text()).items():
             for key, value in measures.items():
                 values[name][key].append(value)
     keys = list(dict.fromkeys(key for measures in values.values() for key in measures))
