@@ -144,6 +144,7 @@ def test_a_resumed_run_writes_the_undisturbed_file(
         (["monte-carlo"], "monte-carlo needs --policy"),
         (["guess"], "method: Input should be"),
         (["judge", "--search"], "--search is for"),
+        (["corrupt", "--unseeded"], "--unseeded is for --vllm"),
         (["judge", "--scorer=math"], "math is no judge"),
         (["agreement", "--soft", "--policy=POLICY"], "--soft needs"),
         (
@@ -176,7 +177,8 @@ def test_corrupted_steps_are_the_true_first_mistakes(cli, address, lab_problems,
         ("It costs 2 * 600 = $1,200.", "It costs 2 * 600 = ${0}."),
         ("$y = 2x + 1 = -0.5$", "$y = 2x + 1 = -{0}$"),
         ("So \\boxed{0}.", "So \\boxed{{{0}}}."),
-        *((step, None) for step in ("Let x = 5.", "So x <= 5.", "y = 2x", "y = 12 + z", "There are 3 cases.")),
+        *((step, None) for step in ("Plugging in $n=8$ gives", "Setting x = 1, we get", "int angle = 50;")),
+        *((step, None) for step in ("Let f(0) = 5.", "So x <= 5.", "y = 2x", "y = 12 + z", "There are 3 cases.")),
     ],
 )
 @given(seed=st.integers(0, 999))

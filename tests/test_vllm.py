@@ -15,6 +15,8 @@ from rewardhub.errors import InputError, RewardHubError
 from rewardhub.train.grpo import train
 from rewardhub.train.recipe import Recipe
 
+needs_vllm = pytest.mark.skipif(COMMAND not in os.environ, reason=f"{COMMAND} holds no command that starts vLLM")
+
 
 @pytest.fixture
 def vllm(lab_policy):
@@ -95,7 +97,7 @@ def test_another_model_is_found_before_any_sampling(run, vllm):
         run()
 
 
-@pytest.mark.skipif(COMMAND not in os.environ, reason=f"{COMMAND} does not hold a command that starts vLLM")
+@needs_vllm
 def test_a_real_server_follows_large_updates(tmp_path, jsonl, address):
     problems = jsonl({"problem": f"What is {n} + 7?", "answer": n + 7} for n in range(8))
     # vLLM's CPU backend would not reload an output layer that is tied to the embeddings.
@@ -118,3 +120,18 @@ def test_a_real_server_follows_large_updates(tmp_path, jsonl, address):
     first, second = rows_of(tmp_path / "run/metrics.jsonl")
     assert max(first["sampler_gap"], second["sampler_gap"], second["sync_gap"]) < 1e-3
     assert second["kl"] > 0.01  # so old weights would have shown
+
+
+@needs_vllm
+def test_a_real_server_continues_each_step_for_labels(cli, jsonl, address, tmp_path):
+    def counting(*numbers):
+        return {"response": "Counting:\n" + "".join(f"The answer is {number}.\n" for number in numbers)}
+
+    rows = jsonl([{"problem": "What is 3 + 4?", "answer": 7, "rollouts": [counting(7, 7, 7), counting(95, 95, 95)]}])
+    flags = "--method=monte-carlo", "--soft", "--continuations=16", "--max-tokens=96", "--temperature=0.5"
+    with vllm_server(SMOL, "--max-model-len=256", "--dtype=float32") as url:
+        sampling = "--policy", SMOL, "--vllm", url, *["--unseeded"] * (not torch.cuda.is_available())
+        cli("label", rows, *flags, *sampling, "--server", address, "--out", tmp_path / "labels.jsonl")
+    right, wrong = (row["labels"] for row in rows_of(tmp_path / "labels.jsonl"))
+    assert right[0] == wrong[0]  # the step that they share
+    assert right[2] > wrong[2]

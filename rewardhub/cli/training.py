@@ -21,6 +21,7 @@ def label(
     prompt: Annotated[str | None, Option(metavar="TEXT", help="The policy's prompt. Default: {problem}.")] = None,
     system_prompt: Annotated[str | None, Option(metavar="TEXT", help="The policy's system prompt.")] = None,
     vllm: Annotated[str | None, Option(metavar="URL", help="Sample at this vLLM server of the policy.")] = None,
+    unseeded: Annotated[bool, Option("--unseeded", help="Send vLLM no seeds, which crash its CPU backend.")] = False,
     samples: Annotated[int | None, Option(metavar="N", help="First sample N rollouts of each problem.")] = None,
     continuations: Annotated[int | None, Option(metavar="N", help="From each step. Default: 8.")] = None,
     max_tokens: Annotated[int | None, Option(metavar="N", help="Of a whole response. Default: 1024.")] = None,

@@ -37,7 +37,8 @@ class LabellingPolicy:
             policy.model.to(best_device())
             self._sampler = policy.sampler
         else:
-            self._sampler = VllmSampler(validate(VllmSettings, {"url": settings.vllm}, "--vllm"), policy.end_ids)
+            server = validate(VllmSettings, {"url": settings.vllm, "seeded": not settings.unseeded}, "--vllm")
+            self._sampler = VllmSampler(server, policy.end_ids)
             self._sampler.check_window(longest + settings.max_tokens)
         limits = settings.model_dump(include={"max_tokens", "temperature", "batch_size"})
         sampling = SamplingSettings(problems=1, group_size=settings.continuations, **limits)

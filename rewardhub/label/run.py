@@ -70,7 +70,7 @@ def write_labels(client: Client, groups: Labelled, settings: LabelSettings, out:
 def _digest(client: Client, problems: Sequence[Group], settings: LabelSettings) -> str:
     """Of all that decides the labels."""
     decisive = [
-        settings.model_dump(exclude={"vllm", "batch_size"}, exclude_defaults=True),
+        settings.model_dump(exclude={"vllm", "unseeded", "batch_size"}, exclude_defaults=True),
         settings.judges and client.info(settings.scorer).fingerprint,
         settings.policy and revision_of(settings.policy),
         digest_of(problems),

@@ -18,6 +18,7 @@ class LabelSettings(Settings):
     prompt: str = "{problem}"
     system_prompt: str | None = None
     vllm: str | None = None
+    unseeded: bool = False
     continuations: int = Field(8, ge=2)
     max_tokens: int = Field(1024, ge=1)
     temperature: float = Field(1.0, gt=0)
@@ -43,6 +44,8 @@ class LabelSettings(Settings):
             raise ValueError(f"{self.method} has no use for --policy without --samples")
         if self.soft and (self.method != "monte-carlo" or self.search):
             raise ValueError("--soft needs every step's continuations: use monte-carlo, without --search")
+        if self.unseeded and not self.vllm:
+            raise ValueError("--unseeded is for --vllm")
         if self.search and not self.continues:
             raise ValueError("--search is for monte-carlo and agreement")
         return self
