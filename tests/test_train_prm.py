@@ -150,13 +150,16 @@ def test_a_trained_checkpoint_is_served_and_has_learned(cli, jsonl, tiny_base, t
         cli("train-prm", jsonl(rows), "--base", tiny_base, "--out", tmp_path / "prm")
 
 
-def test_a_resumed_prm_is_the_undisturbed_one_dropout_included(cli, jsonl, tiny_base, tmp_path):
+@pytest.mark.parametrize("recorded", [{}, {"splitter": "line"}])  # a format-1 record may spell out the default
+def test_a_resumed_prm_is_the_undisturbed_one_dropout_included(cli, jsonl, tiny_base, tmp_path, recorded):
     rows = [{"prompt": f"P{n}", "completions": ["a", "b"], "labels": [True, n % 2 == 0]} for n in range(8)]
     settings = "epochs=2", "pack_tokens=0", "packs_per_update=2", "save_every=2", "learning_rate=0.01"
     command = "train-prm", jsonl(rows), "--base", tiny_base, *(f"--set={setting}" for setting in settings), "--out"
     cli(*command, tmp_path / "whole")
     with pytest.raises(Interrupted), interrupted_at(5):
         cli(*command, tmp_path / "resumed")
+    record = json.loads((tmp_path / "resumed/run.json").read_text())
+    (tmp_path / "resumed/run.json").write_text(json.dumps(record | {"recipe": record["recipe"] | recorded}))
     jsonl([*rows[1:], rows[0] | {"labels": [False, False]}])
     with pytest.raises(InputError, match="data_digest was"):
         cli(*command, tmp_path / "resumed", "--resume")

@@ -65,6 +65,12 @@ def check_out(path: Path, recipe: BaseModel, resume: bool) -> dict[str, Any] | N
     return None
 
 
+def recorded_setting(path: Path, key: str) -> Any:
+    """None if no run has begun there."""
+    has_begun = (path / _RECORD).exists()
+    return read_versioned_json(path / _RECORD, FORMAT_VERSION)["recipe"].get(key) if has_begun else None
+
+
 def _require_the_same(path: Path, recipe: BaseModel, provenance: Mapping[str, Any]) -> None:
     stored = read_versioned_json(path / _RECORD, FORMAT_VERSION)
     # Through the recipe's class, which fills in the settings that a later release adds.

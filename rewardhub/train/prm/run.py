@@ -22,7 +22,7 @@ from rewardhub.train.prm.data import Data, Mixture, RatedPack
 from rewardhub.train.prm.recipe import PrmRecipe
 from rewardhub.train.prm.validation import FEWEST, HeldOut, Readings
 from rewardhub.train.recompute import recompute_layers
-from rewardhub.train.run_folder import check_out, run_folder
+from rewardhub.train.run_folder import check_out, recorded_setting, run_folder
 
 log = logging.getLogger(__name__)
 
@@ -31,6 +31,8 @@ _SECONDS_BETWEEN_REPORTS = 20
 
 def train_prm(recipe: PrmRecipe, out: Path, resume: bool = False) -> dict[str, Any]:
     """Write a checkpoint into `out`, and return its measures on the validation and test steps."""
+    if resume and not recipe.splitter:  # a run's record may name one that its command left to the default
+        recipe = recipe.model_copy(update={"splitter": recorded_setting(out, "splitter")})
     if finished := check_out(out, recipe, resume):
         return finished
     started = time.monotonic()
