@@ -21,7 +21,7 @@ def vllm_server(model: str, *flags: str) -> Iterator[str]:
     port = free_port()
     command = [word.format(model=model, port=port) for word in shlex.split(os.environ[COMMAND])]
     environment, url = os.environ | {"VLLM_SERVER_DEV_MODE": "1"}, f"http://127.0.0.1:{port}"
-    with subprocess.Popen([*command, *flags], env=environment, stdout=sys.stderr) as server:
+    with subprocess.Popen([*command, *flags], env=environment, stdout=sys.__stderr__) as server:
         try:
             while not _answers(url):
                 if server.poll() is not None:
