@@ -136,6 +136,12 @@ def test_intervals_resample_problems_and_not_rollouts():
     assert once.high - once.low == approx(2 * 1.96 * 0.5 / 20, rel=0.1)
 
 
+@pytest.mark.parametrize("problems", [19, 20])
+def test_intervals_from_few_problems_come_with_a_warning(compare, jsonl, problems):
+    file = jsonl(labelled(f"p{n % problems}", 1, 2) for n in range(30))
+    assert ("too narrow" in compare(file, flat=Scripted(lambda text: Scalar(0.5)))["table"]) == (problems < 20)
+
+
 def test_the_gsm8k_baselines(compare, data):
     report = compare(data / "gsm8k/example_model_solutions.jsonl", flat=Scripted(lambda text: Scalar(0.0)))
     baselines, flat = values(report["baselines"]), values(report["scorers"]["flat"]["measures"])

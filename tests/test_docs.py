@@ -111,5 +111,11 @@ def test_a_pages_links_lead_somewhere(page):
             assert anchor in [re.sub(r"[^\w -]", "", each).lower().replace(" ", "-") for each in headings], path
 
 
+def test_pages_followed_in_one_folder_do_not_write_to_the_same_place():
+    typed = ("".join(b[3] for b in BLOCK.findall((ROOT / page).read_text()) if b[0] != "not run") for page in PAGES)
+    outs = [out for text in typed for out in set(re.findall(r"--out (\S+)", text))]
+    assert sorted(outs) == sorted(set(outs))
+
+
 def test_the_readme_lists_every_page():
     assert [page for page in PAGES[1:] if f"]({page})" not in (ROOT / "README.md").read_text()] == []

@@ -113,6 +113,7 @@ def test_what_is_fitted_on_validation_data_is_what_is_served(cli, jsonl, lab_pol
     card = ModelCard.load(out / "README.md")
     assert card.data.tags == ["rewardhub", "process-reward-model"]
     assert f"{summary['test']['loss']:.3f}" in card.text and "The labels cover 1 problems" in card.text
+    assert "Fitted to the validation labels: temperature, threshold, aggregation." in card.text
 
 
 def test_an_orm_learns_from_outcomes_alone_and_is_served_as_a_scalar(cli, jsonl, lab_policy, tmp_path):
@@ -141,6 +142,7 @@ def test_a_trained_checkpoint_is_served_and_has_learned(cli, jsonl, tiny_base, t
     summary = json.loads(cli("train-prm", jsonl(rows), "--base", tiny_base, "--out", tmp_path / "prm", *options))
     assert summary["validation"]["bad_step_auroc"] == 1
     assert (tmp_path / "prm" / "model.safetensors").exists()
+    assert "It is not calibrated." in (tmp_path / "prm" / "README.md").read_text()  # from so few validation labels
     assert Prm.load(str(tmp_path / "prm")).network.score.bias[1] < -10  # these labels are never neutral
     with configured(prm={"model": str(tmp_path / "prm")}) as hub:
         assert hub.info("prm").splitter == "sentence"

@@ -22,6 +22,7 @@ from rewardhub.verifiers import verifier_for
 
 FORMAT_VERSION = 1
 _SHOWN_GROUPS = 30
+_FEWEST_PROBLEMS = 20
 
 
 @dataclass(frozen=True)
@@ -81,6 +82,8 @@ class Comparison:
             *(f"{name} scored no whole group, and is left out." for name, groups in usable.items() if not groups),
         ]
         scorers = {name: self._scorer_report(run, shared if usable[name] else []) for name, run in self._runs.items()}
+        if len({self._groups[index].group.problem for index in shared}) < _FEWEST_PROBLEMS:
+            notes.append(f"With fewer than {_FEWEST_PROBLEMS} problems, the intervals are too narrow to trust.")
         if all(len(saved.rollouts) == 1 for saved in self._groups):
             notes.append("Each group has one rollout, so there is nothing to rank.")
         if len({scorer["splitter"] for scorer in scorers.values()} - {""}) > 1:
@@ -113,7 +116,9 @@ class Comparison:
             checked = self._client.score(verifier, [self._groups[index].group for index in indices])
             for index, checks in zip(indices, checked, strict=True):
                 labels[index] = [outcome_of(c) if x is None else x for x, c in zip(labels[index], checks, strict=True)]
-            self._notes.append(f"In {len(indices)} groups without `correct`, the labels are the {verifier} verifier's.")
+            self._notes.append(
+                f"In {len(indices)} of the groups, labels that were missing are the {verifier} verifier's."
+            )
         return labels
 
     def _usable_step_labels(self) -> list[list[int | None]]:

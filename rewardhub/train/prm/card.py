@@ -41,9 +41,9 @@ def model_card(recipe: PrmRecipe, reading: InputFormat, data: Data, summary: dic
         rows = [[name, *(_figure(each[name]) for each in measured.values())] for name in names]
         sections += ["## Measures", markdown_table([["measure", *measured], *rows])]
     limits = ["It is measured only on labels like these. A policy that trains against it may learn to exploit it."]
-    if "calibration" in summary:
-        temperature = summary["calibration"]["temperature"]
-        limits += [f"Its temperature, {temperature:.2f}, and other settings were fitted to the validation labels."]
+    found = summary.get("calibration", {})
+    fitted = [name for name in ("temperature", "threshold", "aggregation") if found.get(name, 1) != 1]
+    limits += [f"Fitted to the validation labels: {', '.join(fitted)}." if fitted else "It is not calibrated."]
     limits += [f"The labels cover {n} problems of `{name}`." for name, n in data.shared_problems.items() if n]
     return "\n\n".join([*sections, "## Limits", "\n".join(f"- {limit}" for limit in limits)]) + "\n"
 
