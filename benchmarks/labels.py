@@ -24,8 +24,8 @@ from rewardhub.output import markdown_table, write_json_lines
 from rewardhub.train.policy import Policy
 from rewardhub.train.recipe import PolicySettings, SamplingSettings
 
-SEEDS = 0, 1, 2
-LABELLED, TESTED = (2000, 4), (500, 8)  # problems, and rollouts of each
+SEEDS = 0, 1
+LABELLED, TESTED = (1000, 4), (500, 8)  # problems, and rollouts of each
 PROMPT, MAX_TOKENS = "{problem}\n", 72
 TRAINING = {"learning_rate": 1e-3, "pack_tokens": 512, "packs_per_update": 1, "epochs": 3}
 JUDGE = "--scorer", "lab-judge", "--set", "scorers.lab-judge={}"
