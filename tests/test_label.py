@@ -18,6 +18,7 @@ from rewardhub.lab.task import Problem
 from rewardhub.label import run
 from rewardhub.label.corrupt import corrupted
 from rewardhub.label.solution import Solution
+from rewardhub.train.continuations import Continuations
 from rewardhub.train.sampler import LocalSampler, Sample
 
 PROBLEM = Problem.draw(random.Random(0))
@@ -84,7 +85,7 @@ def test_the_search_finds_each_first_mistake_with_few_continuations(label, caref
     for place, rollout in enumerate([*map(slipping, range(10)), last]):
         labels, counts = label([row(slipping(), rollout)], "monte-carlo", *careful_policy, "--search")
         assert labels == [[True] * 11, [True] * place + [False] + [None] * (10 - place)]
-        assert counts["continuations"] <= 4 * 4
+        assert counts["continuations"] <= 4 * (4 + (place == 0))  # and if none of them is right, from the start
 
 
 def test_a_problem_out_of_the_policys_reach_or_without_an_answer_is_left_out(label, careful_policy):
@@ -92,6 +93,25 @@ def test_a_problem_out_of_the_policys_reach_or_without_an_answer_is_left_out(lab
     labels, counts = label(rows, "monte-carlo", *careful_policy, "--search")
     assert len(labels) == 1
     assert counts["left_out"] == {"of problems that the policy never solved": 1, "whose answer could not be checked": 1}
+
+
+@pytest.mark.parametrize("search", [[], ["--search"]])
+def test_another_models_right_rollout_does_not_show_that_the_policy_can_solve_it(label, careful_policy, search):
+    beyond_it = row(slipping(correct=True), slipping(3), answer=100)
+    labels, counts = label([row(slipping()), beyond_it], "monte-carlo", *careful_policy, *search)
+    assert (labels, counts["left_out"]) == ([[True] * 11], {"of problems that the policy never solved": 2})
+
+
+def test_an_outage_in_checking_continuations_stops_the_run(label, careful_policy, monkeypatch):
+    monkeypatch.setattr(Continuations, "outcomes", lambda _, problems, prefixes: dict.fromkeys(prefixes, (None,) * 4))
+    with pytest.raises(RewardHubError, match="failed on most of a batch's continuations; mend it, and --resume"):
+        label([row(slipping(), slipping(3))], "monte-carlo", *careful_policy)
+
+
+def test_a_right_answer_after_a_marked_mistake_is_not_corrupted(label):
+    lucky = {"steps": slipping(2, 4)["response"].splitlines(), "correct": True, "first_mistake": 2}
+    labels, counts = label([row(slipping(), lucky)], "corrupt")
+    assert (len(labels), counts["left_out"]) == (2, {"not known to be right": 1})
 
 
 @pytest.mark.parametrize("search", [[], ["--search"]])
@@ -177,6 +197,8 @@ def test_corrupted_steps_are_the_true_first_mistakes(cli, address, lab_problems,
         ("It costs 2 * 600 = $1,200.", "It costs 2 * 600 = ${0}."),
         ("$y = 2x + 1 = -0.5$", "$y = 2x + 1 = -{0}$"),
         ("So \\boxed{0}.", "So \\boxed{{{0}}}."),
+        ("#### 1,200\n", "#### {0}\n"),
+        *((step, None) for step in ("#### 1. Find the total", "#### 1.", "#### 2 Sums")),
         *((step, None) for step in ("Plugging in $n=8$ gives", "Setting x = 1, we get", "int angle = 50;")),
         *((step, None) for step in ("Let f(0) = 5.", "So x <= 5.", "y = 2x", "y = 12 + z", "There are 3 cases.")),
     ],

@@ -12,8 +12,9 @@ from rewardhub.types import Rollout
 
 _NUMBER = r"(?<![\d.])(?:\d{1,3}(?:,\d{3}){1,9}|\d{1,30})(?:\.\d{1,30})?(?![.,]?\d)"
 _EQUALS = r"(?<![<>!=A-Za-z])(?<![A-Za-z] )="  # not after a name: "x = 5" may be a choice, which no number makes wrong
+_TAG = r"####(?=[ $-]*[\d,.]*\d[ \t\r]*(?:\n|$))"  # not a heading, as in "#### 1. Find the total"
 # A number that ends its side of an equation, or is the answer.
-_RESULT = re.compile(rf"(?:{_EQUALS}|####|\\boxed\{{)[\s\\$-]{{0,9}}({_NUMBER})(?![ \t]*[-+*/^=(\u00d7]|\w| x )")
+_RESULT = re.compile(rf"(?:{_EQUALS}|{_TAG}|\\boxed\{{)[\s\\$-]{{0,9}}({_NUMBER})(?![ \t]*[-+*/^=(\u00d7]|\w| x )")
 _SUPPOSITION = re.compile(r"\b(?:let|suppose|assume|if|try|set|say|when)\b", re.IGNORECASE)  # true of any number
 
 

@@ -80,7 +80,8 @@ class Labeller:
     def _corrupted(self, problems: Sequence[Group], given: list[Solution], rng: random.Random) -> Iterator[Solution]:
         for each in given:
             problem = problems[each.group]
-            if not (each.correct or (each.correct is None and each.rollout.response == problem.reference)):
+            is_right = each.rollout.response == problem.reference if each.correct is None else each.correct
+            if each.flawed or not is_right:
                 self.left_out["not known to be right"] += 1
             elif copies := list(corrupted(problem.problem, each, self._settings.corruptions, rng)):
                 yield from (replace(each, correct=True, labels=(True,) * len(each.rollout.steps)), *copies)
@@ -101,4 +102,5 @@ class Labeller:
 def _saved_solutions(batch: Sequence[SavedGroup | Group]) -> Iterator[Solution]:
     for number, saved in enumerate(batch):
         assert isinstance(saved, SavedGroup)
-        yield from (Solution(number, each.rollout, each.correct, each.token_ids) for each in saved.rollouts)
+        for each in saved.rollouts:
+            yield Solution(number, each.rollout, each.correct, each.token_ids, flawed=each.step_label not in (None, -1))

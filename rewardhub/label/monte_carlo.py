@@ -1,7 +1,7 @@
 """A step is good if the policy can still reach the right answer after it. The last step is as good as its answer."""
 
 from collections import Counter
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass, replace
 from statistics import fmean
 
@@ -9,9 +9,12 @@ import numpy as np
 
 from rewardhub.align import Aligner
 from rewardhub.data.step_labels import Label, labels_up_to
+from rewardhub.errors import RewardHubError
 from rewardhub.label.solution import Solution
 from rewardhub.train.continuations import Continuations, Prefix
 from rewardhub.types import Group
+
+_Chances = Callable[[Iterable[Prefix]], dict[Prefix, float | None]]
 
 
 @dataclass
@@ -34,6 +37,7 @@ class MonteCarlo:
 
     def label(self, problems: Sequence[Group], solutions: Sequence[Solution]) -> list[Solution]:
         known: dict[Prefix, float | None] = {}
+        failures: list[bool] = []
 
         def chances(prefixes: Iterable[Prefix]) -> dict[Prefix, float | None]:
             for prefix, outcomes in self._continuations.outcomes(problems, set(prefixes) - known.keys()).items():
@@ -41,22 +45,34 @@ class MonteCarlo:
                 checked = [outcome for outcome in outcomes if outcome is not None]
                 known[prefix] = fmean(checked) if any(checked) or None not in outcomes else None
                 self.sampled += len(outcomes)
+                if problems[prefix[0]].answer or problems[prefix[0]].tests:
+                    failures.extend(outcome is None for outcome in outcomes)
             return known
 
-        solved = {each.group for each in solutions if each.correct}
-        usable = [(each, prefixes) for each in solutions if (prefixes := self._prefixes(each)) is not None]
-        # Where the policy fails from the start, every step would be bad, right or not.
-        afresh = chances((each.group, ()) for each, _ in usable if each.group not in solved)
-        solved |= {group for (group, _), chance in afresh.items() if chance}
-        self._left_out["of problems that the policy never solved"] += sum(s.group not in solved for s, _ in usable)
-        usable = [(each, prefixes) for each, prefixes in usable if each.group in solved]
+        def out_of_reach(groups: set[int]) -> set[int]:
+            """Where the policy fails from the start, every step would be bad, right or not."""
+            groups = groups - {group for (group, _), chance in known.items() if chance}
+            chances((group, ()) for group in groups)
+            return {group for group in groups if not known[group, ()]}
 
+        usable = [(each, prefixes) for each in solutions if (prefixes := self._prefixes(each)) is not None]
+        unsolved = out_of_reach({each.group for each, _ in usable} - {each.group for each in solutions if each.correct})
+        labelled = self._labelled(
+            [(each, prefixes) for each, prefixes in usable if each.group not in unsolved], chances
+        )
+        unsolved |= out_of_reach({group for group, _ in known})  # a right rollout may be another model's
+        if sum(failures) > len(failures) / 2:  # or an outage would leave a gap in the labels for good
+            raise RewardHubError("the verifier failed on most of a batch's continuations; mend it, and --resume")
+        self._left_out["of problems that the policy never solved"] += sum(s.group in unsolved for s, _ in usable)
+        return [each for each in labelled if each.group not in unsolved]
+
+    def _labelled(self, usable: list[tuple[Solution, list[Prefix]]], chances: _Chances) -> list[Solution]:
         if not self._search:
-            chances(prefix for _, prefixes in usable for prefix in prefixes)
+            known = chances(prefix for _, prefixes in usable for prefix in prefixes)
             return [replace(s, labels=(*(self._label(known[p]) for p in own), s.correct)) for s, own in usable]
         searches = [_Search(each, own, len(own) * bool(each.correct), len(own)) for each, own in usable]
         while open_ones := [search for search in searches if search.good < search.bad]:
-            chances(search.prefixes[search.middle] for search in open_ones)
+            known = chances(search.prefixes[search.middle] for search in open_ones)
             for search in open_ones:
                 chance = known[search.prefixes[search.middle]]
                 if chance is None:

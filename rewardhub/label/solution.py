@@ -13,6 +13,7 @@ class Solution:
     correct: bool | None
     token_ids: list[int] | None = None
     labels: tuple[Label, ...] = ()
+    flawed: bool = False  # its file marks a wrong step, whatever its answer
 
     @property
     def first_mistake(self) -> int | None:

@@ -15,7 +15,7 @@ _DEFAULT_WINDOW = 4096  # for architectures that state none
 
 
 def window_of(config: Any) -> int:
-    return getattr(config, "max_position_embeddings", None) or _DEFAULT_WINDOW
+    return getattr(config.get_text_config(), "max_position_embeddings", None) or _DEFAULT_WINDOW
 
 
 def require_causal(config: Any, model: str) -> None:

@@ -74,8 +74,9 @@ def _joined(sets: Sequence[Labels], problems: Collection[str] | None = None) -> 
 
 def held_out_problems(problems: Collection[str], share: float, seed: int) -> set[str]:
     """Steps of one problem share their text, so a split by row would leak it into validation."""
-    count = min(math.ceil(share * len(problems)), len(problems) - 1)
-    return set(random.Random(seed).sample(sorted(problems), count))
+    distinct = sorted({problem.strip() for problem in problems})  # as the PRM reads them
+    held_out = set(random.Random(seed).sample(distinct, min(math.ceil(share * len(distinct)), len(distinct) - 1)))
+    return {problem for problem in problems if problem.strip() in held_out}
 
 
 def _shared(problems: Iterable[str], evaluated: dict[str, list[str]]) -> dict[str, int]:
