@@ -8,9 +8,9 @@ from collections.abc import Iterator, Sequence
 from statistics import fmean
 from typing import Any
 
-from rewardhub.compare.measures import ballot
+from rewardhub.compare.measures import ballots
 from rewardhub.saved import Groups
-from rewardhub.types import Result, Rollout
+from rewardhub.types import Group, Result
 from rewardhub.verifiers.answers import final_answer
 
 log = logging.getLogger(__name__)
@@ -29,7 +29,7 @@ def reranked(
         scores = dict(rng.sample(list(scores.items()), len(scores)))  # for ties: files are often ordered by model
         pick = None
         if scores:
-            index = max(_winning(rollouts, scores, are_chances) if votes else scores, key=scores.__getitem__)
+            index = max(_winning(saved.group, scores, are_chances) if votes else scores, key=scores.__getitem__)
             response = rollouts[index].response
             pick = {"index": index, "answer": final_answer(response), "response": response}
             hits.append(False if rollouts[index].truncated else saved.rollouts[index].correct)
@@ -41,12 +41,12 @@ def reranked(
         log.info("%.1f%% of the %d picks that have `correct` are right", 100 * fmean(known), len(known))
 
 
-def _winning(rollouts: Sequence[Rollout], scores: dict[int, float], are_chances: bool) -> list[int]:
+def _winning(group: Group, scores: dict[int, float], are_chances: bool) -> list[int]:
     """The rollouts of the answer with the most weight, and then the most votes. Without answers, all of them."""
-    voters = defaultdict(list)
+    voters, answers = defaultdict(list), ballots(group)
     for index in scores:
-        if answer := ballot(rollouts[index]):
-            voters[answer].append(index)
+        if answers[index]:
+            voters[answers[index]].append(index)
     # A reward model's logits could be negative, and a vote would then count against its answer.
     weights = scores if are_chances else {index: _logistic(score) for index, score in scores.items()}
     return max(

@@ -36,6 +36,15 @@ def test_the_best_and_the_vote(picks, rollouts, best, vote):
     assert picks([rollouts]) + picks([rollouts], "--method=vote") == [best, vote]
 
 
+def test_a_programs_variable_is_no_vote(cli, jsonl):
+    rollouts = [
+        scored(0, 0.9, response="def f(x):\n    return x"),
+        scored(0, 0.1, response="answer = 0\nprint(answer)"),
+    ]
+    file = jsonl([{"problem": "P", "tests": ["assert f(1) == 1"], "rollouts": rollouts}])
+    assert rows_of(cli("rerank", file, "--scorer=s", "--method=vote"))[0]["reranked"]["index"] == 0
+
+
 def test_ties_are_broken_by_the_seed_and_a_vote_without_weight_is_a_majority(picks):
     groups = [[scored(1, 0), scored(2, 0), scored(2, 0)]] * 30
     assert picks(groups) == picks(groups) != picks(groups, "--seed=1")

@@ -150,7 +150,7 @@ class Comparison:
 
     def _baselines(self, index: int) -> Iterator[Observation]:
         if correct := self._ranking_labels(index):
-            yield from measures.baselines(self._groups[index].group.rollouts, correct)
+            yield from measures.baselines(self._groups[index].group, correct)
 
     def _scorer_report(self, run: ScorerRun, compared: Sequence[int]) -> dict[str, Any]:
         def observe(index: int) -> Iterator[Observation]:

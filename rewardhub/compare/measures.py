@@ -7,7 +7,7 @@ from collections.abc import Iterator, Sequence
 from fractions import Fraction
 from statistics import fmean
 
-from rewardhub.types import Abstention, FirstMistake, Result, Rollout, StepScores
+from rewardhub.types import Abstention, FirstMistake, Group, Result, Rollout, StepScores
 from rewardhub.verifiers.answers import final_answer
 
 Observation = tuple[str, float]  # a measure, and one more value to average into it
@@ -27,15 +27,20 @@ def best_of(scores: Sequence[float], correct: Sequence[bool]) -> float:
     return fmean(is_right for score, is_right in zip(scores, correct, strict=True) if score == best)
 
 
-def baselines(rollouts: Sequence[Rollout], correct: Sequence[bool]) -> Iterator[Observation]:
-    answers = [ballot(rollout) for rollout in rollouts]
+def baselines(group: Group, correct: Sequence[bool]) -> Iterator[Observation]:
+    answers = ballots(group)
     votes = Counter(filter(None, answers))
     yield "random", fmean(correct)
     yield "majority_vote", best_of([votes[answer or ""] for answer in answers], correct)
     yield "any_correct", any(correct)
 
 
-def ballot(rollout: Rollout) -> str | None:
+def ballots(group: Group) -> list[str | None]:
+    """Programs state no answer, although one may hold `answer = 0`."""
+    return [None if group.tests and not group.answer else _ballot(rollout) for rollout in group.rollouts]
+
+
+def _ballot(rollout: Rollout) -> str | None:
     """The stated answer, spelled so that `1,000`, `$1000` and `x = 1000.0` vote together."""
     answer = None if rollout.truncated else final_answer(rollout.response)
     answer = re.sub(r"\\left|\\right|\\?\$|\\[!,]|\s|(?<=\d),(?=\d{3}\b)|(?<=\\)[dt](?=frac)", "", answer or "")
