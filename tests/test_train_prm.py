@@ -22,10 +22,10 @@ def trl(problem, *labels, **fields):
 
 
 def test_validation_shares_no_problem_with_training_in_any_set(jsonl):
-    sets = [jsonl([trl(n, True) for n in range(20)], name) for name in ("a.jsonl", "b.jsonl")]
+    sets = [jsonl([trl(f"{n}{end}", True) for n in range(20)], f"{len(end)}.jsonl") for end in ("", "\n")]
     data = Data.read(PrmRecipe(data=sets, base="", validation_share=0.2))
     assert (list(map(len, data.train)), len(data.validation.steps), len(data.validation.outcomes)) == ([16, 16], 8, 8)
-    assert not {step.problem for steps in data.train for step in steps} & {s.problem for s in data.validation.steps}
+    assert not {int(s.problem) for steps in data.train for s in steps} & {int(s.problem) for s in data.validation.steps}
 
 
 def test_problems_shared_with_an_evaluation_set_are_counted_however_they_are_spaced(jsonl, caplog):
