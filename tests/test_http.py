@@ -61,6 +61,7 @@ def test_both_trainers_get_the_verifiers_rewards_in_their_own_shape():
                 ("slime/prm", slime("4"), 404, "this server has math, tfidf"),
                 ("slime/math", slime("4", label=None), 502, "no_reference"),
                 ("slime/math", {"prompt": "2 + 2?"}, 400, "response"),
+                ("slime/math", slime("4", label=["4"]), 400, "answer"),
                 ("slime/math?flor=0", slime("4"), 400, "flor"),
                 ("openrlhf/math", {"query": ["a"], "prompts": []}, 400, "equally long"),
                 ("openrlhf/math", {"query": ["a b"], "prompts": ["c"]}, 400, "does not start with its prompt"),
@@ -145,8 +146,11 @@ def test_a_label_can_carry_the_other_fields_and_a_prompt_can_be_a_chat():
     chat = [{"role": "system", "content": "Be brief."}, {"role": "user", "content": "Echo."}]
     label = {"tests": [{"input": "a", "output": "a"}], "answer": 1e-7}
     [group] = SlimeCall(prompt=chat, response="print(input())</s>", label=label).groups(Options())
-    assert (group.problem, group.answer, group.tests[0].output) == ("Echo.", "0.0000001", "a")
+    assert (group.problem, group.answer, group.tests[0].output) == ("Be brief.\n\nEcho.", "0.0000001", "a")
     assert group.rollouts[0].response == "print(input())"
+    label = {"tests": '{"inputs": ["a"], "outputs": ["b"]}', "reference": "So \\boxed{4}"}
+    [group] = SlimeCall(prompt="?", response="", label=label).groups(Options())
+    assert (group.answer, group.tests[0].output) == ("4", "b")
 
 
 def response_in(query, prompt):

@@ -16,6 +16,7 @@ from rewardhub.lab.policy import make_tokenizer
 from rewardhub.lab.task import Problem
 from rewardhub.server.config import LoadedScorers
 from rewardhub.server.run import background_server
+from rewardhub.types import Abstention, GroupResults, Reason
 
 PROBLEMS = [Problem.draw(random.Random(seed)) for seed in range(2)]
 
@@ -38,6 +39,17 @@ def test_the_reward_function_scores_one_rollout_and_never_makes_a_score_up(addre
         with pytest.raises(RewardHubError, match="no known floor"):
             score("a", scorer="s", server=server)
         assert score("", known={"problem": "?"}, scorer="s", server=server, lowest_score=-9) == {"score": -9}
+
+
+def test_a_problem_that_the_judge_cannot_solve_does_not_stop_verl():
+    class Stumped(Scripted):
+        async def score(self, group):
+            return GroupResults([Abstention(Reason.REFERENCE_REJECTED)])
+
+    with background_server(LoadedScorers({"s": Stumped(None)})) as server:
+        assert compute_score("", "a", "4", {"problem": "?"}, scorer="s", server=server, lowest_score=-9) == {
+            "score": -9
+        }
 
 
 @pytest.mark.skipif("REWARDHUB_TEST_VERL" not in os.environ, reason="REWARDHUB_TEST_VERL names no Python with verl")

@@ -27,7 +27,7 @@ def compute_score(
 ) -> dict[str, float]:
     """One rollout's score. A failure is raised, because verl would take any number for a score.
 
-    `lowest_score` is for an empty or overlong rollout. It is 0 where scores run from 0 to 1.
+    `lowest_score` is for a rollout that gets none although nothing failed. It is 0 where scores run from 0 to 1.
     """
     client, info = _connected(server, scorer)
     if info.needs_group:
@@ -41,7 +41,7 @@ def compute_score(
     problem = problem_in(text or "not read by a verifier", ground_truth, known, data_source)
     group = replace(problem, rollouts=[Rollout(solution_str)])
     [[result]] = client.score(scorer, [group], aggregation=aggregation)
-    if isinstance(result, Abstention) and not result.reason.is_rollouts_fault:
+    if isinstance(result, Abstention) and result.reason.is_failure:
         raise RewardHubError(f"{data_source}: {scorer} gave no score ({result.reason}): {result.detail}")
     score = (lowest_score or 0.0) if result.score is None else result.score
     return {"score": score, "acc": score} if info.is_verifier else {"score": score}

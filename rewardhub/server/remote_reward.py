@@ -3,14 +3,17 @@
 import re
 import unicodedata
 from collections.abc import Iterator
+from dataclasses import replace
 from itertools import islice
 from typing import Any, Self
 
-from pydantic import BaseModel, Field, StrictFloat, StrictInt, StrictStr, model_validator
+from pydantic import BaseModel, Field, model_validator
 
 from rewardhub.config import Settings
+from rewardhub.data.problems import problem_of
+from rewardhub.data.records import Record
 from rewardhub.errors import InputError
-from rewardhub.types import Aggregation, Group, IoTest, Rollout, answer_text
+from rewardhub.types import Aggregation, Group, Rollout
 
 # Both trainers spell out the end token, and "#### 4<|im_end|>" is not the answer 4.
 _END_TOKEN = re.compile(r"(?:<[|\uff5c][^\s<>|\uff5c]{1,40}[|\uff5c]>|</s>|<eos>|<end_of_turn>|<turn\|>)\Z")
@@ -31,36 +34,28 @@ class Options(Settings):
 class _Label(Settings):
     """A data set's label is the one field that both trainers pass on, so as an object it carries the others."""
 
-    answer: StrictStr | StrictInt | StrictFloat | None = None
-    problem: str | None = None  # without the chat template
-    reference: str | None = None
-    tests: list[str | IoTest] | None = None
+    answer: Any = None
+    problem: Any = None  # without the chat template
+    reference: Any = None
+    tests: Any = None
 
     @model_validator(mode="before")
     @classmethod
     def _is_the_answer_unless_an_object(cls, label: Any) -> Any:
         return label if isinstance(label, dict) else {"answer": label}
 
-    def group(self, prompt: str, response: str) -> Group:
-        answer = None if self.answer in (None, "") else answer_text(self.answer)
-        return Group(self.problem or prompt, [Rollout(response)], answer, self.reference, self.tests or ())
-
-
-class _Message(BaseModel):
-    role: str
-    content: str
+    def group(self, prompt: object, response: str) -> Group:
+        problem = problem_of(Record(dict(self) | {"prompt": prompt}, "the prompt and its label"))
+        return replace(problem, rollouts=[Rollout(response)])
 
 
 class SlimeCall(BaseModel):
-    prompt: str | list[_Message]
+    prompt: str | list[Any]
     response: str
     label: _Label = _Label()
 
     def groups(self, options: Options) -> list[Group]:
-        prompt = self.prompt
-        if not isinstance(prompt, str):
-            prompt = "\n\n".join(message.content for message in prompt if message.role == "user")
-        return [self.label.group(prompt, options.without_end_token(self.response))]
+        return [self.label.group(self.prompt, options.without_end_token(self.response))]
 
     @staticmethod
     def reply(rewards: list[float]) -> object:
