@@ -23,11 +23,12 @@ from rewardhub.lab.task import Problem
 from rewardhub.output import markdown_table, write_json_lines
 from rewardhub.train.policy import Policy
 from rewardhub.train.recipe import PolicySettings, SamplingSettings
+from rewardhub.verifiers.answers import final_answer
 
 SEEDS = 0, 1
 LABELLED, TESTED = (1000, 4), (500, 8)  # problems, and rollouts of each
 PROMPT, MAX_TOKENS = "{problem}\n", 72
-TRAINING = {"learning_rate": 1e-3, "pack_tokens": 512, "packs_per_update": 1, "epochs": 3}
+TRAINING = {"learning_rate": 3e-4, "pack_tokens": 512, "packs_per_update": 1, "epochs": 24}
 JUDGE = "--scorer", "lab-judge", "--set", "scorers.lab-judge={}"
 
 
@@ -56,6 +57,11 @@ def write_rollouts(path: Path, policy: Policy, problems: int, samples: int, rng:
             rollouts.append(rollout | {"first_mistake": -1 if mistake is None else mistake})
         rows.append({"problem": problem.text, "answer": problem.answer, "rollouts": rollouts})
     write_json_lines(path, rows)
+
+
+def right_share_of_distinct(row: dict[str, Any]) -> float:
+    """What a scorer that knows nothing gets: copies share one score, and here the right rollouts are mostly copies."""
+    return fmean(final_answer(text) == str(row["answer"]) for text in {each["response"] for each in row["rollouts"]})
 
 
 def make_labels(folder: Path, seed: int) -> dict[str, dict[str, Any]]:
@@ -93,6 +99,7 @@ def measure(folder: Path, seed: int) -> dict[str, dict[str, float]]:
     report = json.loads((folder / "compare/compare.json").read_text())
 
     found = {name: {"best of 8": each["value"]} for name, each in report["baselines"].items()}
+    found["random, distinct"] = {"best of 8": fmean(map(right_share_of_distinct, rows_of(folder / "tested.jsonl")))}
     for name, scorer in report["scorers"].items():
         named = {"best of 8": "best_of_n", "first-mistake F1": "processbench_f1"}
         found[name] = {
