@@ -46,7 +46,7 @@ def test_a_steps_value_is_the_share_of_right_continuations_from_its_end(hub, pol
             [Sample([], e[len(p) :], False) for e in (own * 4)[:4]] for p, own in zip(prefixes, endings, strict=True)
         ]
 
-    monkeypatch.setattr(policy, "sample", sample)
+    monkeypatch.setattr(policy.sampler, "sample", sample)
     verifier = RewardSource(hub, policy.tokenizer, "math")
     bounds = [step_bounds(Aligner(policy.tokenizer), ids, "line", 16) for ids in (right, wrong)]
     assert bounds[0] == [0, 6, 12, 18, 21]
