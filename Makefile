@@ -8,8 +8,9 @@ PROTOC := .venv-protoc/bin/python -m grpc_tools.protoc -I protos protos/rewardhu
 
 install: .venv/installed
 
+# The tests' processes share two cores, so no thread may spin. In the files' own order, the slow ones do not come last.
 test: lint
-	CUDA_VISIBLE_DEVICES= $(BIN)/pytest --numprocesses 2 --dist loadfile
+	CUDA_VISIBLE_DEVICES= OMP_WAIT_POLICY=passive $(BIN)/pytest --numprocesses 2 --dist loadfile --no-loadscope-reorder
 
 test-gpu: .venv/installed
 	HF_HUB_OFFLINE=1 $(BIN)/pytest tests/test_gpu.py

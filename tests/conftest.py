@@ -1,3 +1,4 @@
+import gc
 import json
 import os
 import random
@@ -26,6 +27,7 @@ from rewardhub.server.run import background_server
 settings.register_profile("seeded", derandomize=True, deadline=None, database=None, max_examples=150)
 settings.load_profile("seeded")
 torch.set_num_threads(1)  # the models are tiny, and the tests start other processes
+gc.set_threshold(50_000)  # each full collection walks all of torch and transformers
 
 
 @pytest.fixture(scope="session")

@@ -64,4 +64,6 @@ def main(folder):
 
 
 if __name__ == "__main__":
-    main(Path(sys.argv[1]))
+    # DeepSpeed would spend minutes compiling a faster all-reduce for CPUs. Without it, it uses torch's, as on GPUs.
+    with patch("deepspeed.comm.torch.build_shm_op", return_value=None):
+        main(Path(sys.argv[1]))

@@ -172,7 +172,7 @@ def test_a_new_seed_or_arm_is_added_and_a_failed_run_loses_nothing(again, tmp_pa
     before = files_of(tmp_path / "out/runs")
     added = "arms.rlpir.seeds=[0,1]", "arms.new.scorer=tfidf", "arms.new.seeds=[1]"
     with pytest.raises(RewardHubError, match=r"runs failed: 1.*broken, seed 0.*outcome and asymmetric"):
-        again(*added, "arms.broken.scorer=tfidf", "arms.broken.rule=cliff", "arms.broken.seeds=[0]")
+        again(*added, "arms.broken.scorer=tfidf", "arms.broken.rule=cliff", "arms.broken.seeds=[0]", workers=1)
     assert files_of(tmp_path / "out/runs").items() > before.items()
     report = json.loads((tmp_path / "out/report.json").read_text())
     assert (report["arms"]["rlpir"]["seeds"], report["arms"]["new"]["seeds"]) == ([0, 1], [1])
