@@ -4,13 +4,15 @@ BIN := .venv/bin
 GRPC_TOOLS := grpcio-tools==1.71.2
 PROTOC := .venv-protoc/bin/python -m grpc_tools.protoc -I protos protos/rewardhub/v1/reward.proto
 
-.PHONY: install test test-gpu lint demo stubs
+.PHONY: install test pytest test-gpu lint demo stubs
 
 install: .venv/installed
 
+test: lint pytest
+
 # The tests' processes share two cores, so no thread may spin. In the files' own order, the slow ones do not come last.
-test: lint
-	CUDA_VISIBLE_DEVICES= OMP_WAIT_POLICY=passive $(BIN)/pytest --numprocesses 2 --dist loadfile --no-loadscope-reorder
+pytest: .venv/installed
+	CUDA_VISIBLE_DEVICES= OMP_WAIT_POLICY=passive $(BIN)/pytest --numprocesses 2 --dist loadgroup --no-loadscope-reorder
 
 test-gpu: .venv/installed
 	HF_HUB_OFFLINE=1 $(BIN)/pytest tests/test_gpu.py

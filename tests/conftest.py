@@ -30,6 +30,13 @@ torch.set_num_threads(1)  # the models are tiny, and the tests start other proce
 gc.set_threshold(50_000)  # each full collection walks all of torch and transformers
 
 
+@pytest.hookimpl(tryfirst=True)
+def pytest_collection_modifyitems(items):
+    """Tests that share slow fixtures run in one process: those of a file, and those that need the experiment."""
+    for item in items:
+        item.add_marker(pytest.mark.xdist_group("experiment" if "experiment" in item.fixturenames else item.path.stem))
+
+
 @pytest.fixture(scope="session")
 def data():
     if "REWARDHUB_TEST_DATA" not in os.environ:
