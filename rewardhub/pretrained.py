@@ -38,6 +38,18 @@ def load_config(model: str) -> Any:
         return AutoConfig.from_pretrained(model, trust_remote_code=False)
 
 
+def stated_window(config: Any) -> int | None:
+    """The most tokens that a model reads, if it says. XLNet, which has no limit, says -1."""
+    window = getattr(config.get_text_config(), "max_position_embeddings", None)
+    return window if window and window > 0 else None
+
+
+def end_token_ids(tokenizer: Any, generation_config: Any | None) -> list[int]:
+    """Every token that finishes a response. A chat model's tokenizer often names only one of them."""
+    ends = generation_config and generation_config.eos_token_id
+    return sorted({*(ends if isinstance(ends, list) else [ends]), tokenizer.eos_token_id} - {None})
+
+
 def load_network(architecture: Any, model: str, dtype: str, new_head: bool = False, **options: Any) -> Any:
     """In evaluation mode. transformers would make up any weights that are missing, and they would score at random.
 

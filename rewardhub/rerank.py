@@ -55,4 +55,5 @@ def _winning(group: Group, scores: dict[int, float], are_chances: bool) -> list[
 
 
 def _logistic(logit: float) -> float:
+    """Not scipy's, which the base install lacks. Neither exponent can overflow."""
     return math.exp(min(logit, 0)) / (1 + math.exp(-abs(logit)))

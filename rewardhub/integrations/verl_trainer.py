@@ -20,6 +20,7 @@ from rewardhub.config import Settings, validate
 from rewardhub.credit.base import Floats
 from rewardhub.errors import InputError
 from rewardhub.integrations.verl import problem_in
+from rewardhub.pretrained import end_token_ids
 from rewardhub.rpc.client import Client
 from rewardhub.source import FailureWatch, RewardSource
 
@@ -63,8 +64,7 @@ class _SourcedTrainer(PPOTrainer):
         table = OmegaConf.to_container(config.rewardhub, resolve=True) if "rewardhub" in config else {}
         settings = validate(_SourceSettings, table, "rewardhub")
         model = omega_conf_to_dataclass(config.actor_rollout_ref.model)
-        ends = model.generation_config and model.generation_config.eos_token_id
-        self._end_ids = {*(ends if isinstance(ends, list) else [ends]), model.tokenizer.eos_token_id}
+        self._end_ids = end_token_ids(model.tokenizer, model.generation_config)
         self._source = RewardSource(
             Client(settings.server, timeout=settings.timeout),
             model.tokenizer,

@@ -8,6 +8,7 @@ import torch
 from transformers.models.auto.modeling_auto import MODEL_FOR_MASKED_LM_MAPPING_NAMES
 
 from rewardhub.errors import InputError
+from rewardhub.pretrained import stated_window
 from rewardhub.prm.attention import TREE_ATTENTION, is_packable, passes
 from rewardhub.prm.packing import Pack, TokenPath, pack_paths
 
@@ -15,7 +16,7 @@ _DEFAULT_WINDOW = 4096  # for architectures that state none
 
 
 def window_of(config: Any) -> int:
-    return getattr(config.get_text_config(), "max_position_embeddings", None) or _DEFAULT_WINDOW
+    return stated_window(config) or _DEFAULT_WINDOW
 
 
 def require_causal(config: Any, model: str) -> None:

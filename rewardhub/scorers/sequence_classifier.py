@@ -11,7 +11,7 @@ from transformers import AutoModelForSequenceClassification
 
 from rewardhub.config import Dtype
 from rewardhub.errors import InputError
-from rewardhub.pretrained import load_network, load_tokenizer, plain_text
+from rewardhub.pretrained import load_network, load_tokenizer, plain_text, stated_window
 from rewardhub.scorers.batcher import BatchedModel, Output
 from rewardhub.types import Abstention, Reason, Usage
 
@@ -30,8 +30,7 @@ class SequenceClassifier(BatchedModel[Encoded]):
         self.tokenizer, self._template = load_tokenizer(model), template
         self._plain, self._config = plain_text(self.tokenizer), self._network.config.get_text_config()
         self._pad_id, self._label = self._config.pad_token_id, _label_index(self._network.config, label, model)
-        window = max(getattr(self._config, "max_position_embeddings", 0), 0) or _LONGEST_WINDOW  # XLNet states -1
-        self.max_tokens = min(window, self.tokenizer.model_max_length)
+        self.max_tokens = min(stated_window(self._network.config) or _LONGEST_WINDOW, self.tokenizer.model_max_length)
         # Some architectures, such as XLNet, read the last position even if it is padding.
         short, long = self.encode([("?", "1"), ("?", "1 2 3 4 5 6")])
         self._pads = torch.allclose(self._logits([short])[0], self._logits([short, long])[0], atol=_ROUNDING[dtype])

@@ -6,7 +6,7 @@ from pathlib import Path
 from transformers import AutoModelForCausalLM, GenerationConfig
 
 from rewardhub.errors import InputError
-from rewardhub.pretrained import load_config, load_network, load_tokenizer
+from rewardhub.pretrained import end_token_ids, load_config, load_network, load_tokenizer, stated_window
 from rewardhub.train.lora import merged_weights
 from rewardhub.train.recipe import PolicySettings, SamplingSettings
 from rewardhub.train.sampler import LocalSampler, Sample
@@ -25,14 +25,13 @@ class PolicyText:
         if settings.system_prompt and not self._chats:
             raise InputError("policy.system_prompt needs a chat template; put the text in policy.prompt instead")
         config = load_config(settings.model)
-        self.window: int | None = getattr(config.get_text_config(), "max_position_embeddings", None)
+        self.window = stated_window(config)
 
         try:
-            ends = GenerationConfig.from_pretrained(settings.model).eos_token_id
+            generation = GenerationConfig.from_pretrained(settings.model)
         except OSError:  # the file is optional
-            ends = GenerationConfig.from_model_config(config).eos_token_id
-        ends = {*(ends if isinstance(ends, list) else [ends]), self.tokenizer.eos_token_id}
-        self.end_ids = sorted(ends - {None})
+            generation = GenerationConfig.from_model_config(config)
+        self.end_ids = end_token_ids(self.tokenizer, generation)
         if not self.end_ids:
             raise InputError(f"{settings.model} has no end token, so every rollout would be cut at the length limit")
 
