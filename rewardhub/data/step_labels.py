@@ -2,6 +2,7 @@
 
 import logging
 import re
+from abc import ABC, abstractmethod
 from collections import Counter
 from collections.abc import Sequence
 from dataclasses import dataclass, field
@@ -58,9 +59,9 @@ def labels_up_to(first_mistake: int | None, steps: int) -> list[Label]:
     return [*[True] * first_mistake, False, *[None] * (steps - first_mistake - 1)]
 
 
-class _Row(BaseModel):
-    def add_to(self, labels: Labels) -> None:
-        raise NotImplementedError
+class _Row(BaseModel, ABC):
+    @abstractmethod
+    def add_to(self, labels: Labels) -> None: ...
 
 
 class _StepwiseRow(_Row):

@@ -1,5 +1,6 @@
 """Other people's PRMs: how each family reads a solution, and where its verdict is."""
 
+from abc import ABC, abstractmethod
 from bisect import bisect_right
 from collections.abc import Iterable, Sequence
 from itertools import accumulate, pairwise
@@ -20,7 +21,7 @@ from rewardhub.prm.packing import TokenPath
 _CUT = "\ud800"
 
 
-class PublicPrm(Classifier):
+class PublicPrm(Classifier, ABC):
     splitter: ClassVar[str]
     architecture: ClassVar[Any]  # the class that loads its weights
 
@@ -38,8 +39,8 @@ class PublicPrm(Classifier):
             for problem, steps in solutions
         ]
 
-    def _path(self, problem: str, steps: list[str]) -> TokenPath:
-        raise NotImplementedError
+    @abstractmethod
+    def _path(self, problem: str, steps: list[str]) -> TokenPath: ...
 
     def _adapt(self, network: Any) -> Any:
         """The network, with logits for bad and good."""
