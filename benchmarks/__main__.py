@@ -21,7 +21,7 @@ from benchmarks.scale import scale
 from benchmarks.service import service_cost
 from benchmarks.soak import soak
 from benchmarks.workload import SHAPES, Workload
-from rewardhub.pretrained import best_device
+from rewardhub.models.loading import best_device
 
 JOBS = {
     "prm-scoring": against_transformers,

@@ -11,10 +11,10 @@ import torch
 
 from benchmarks.workload import Workload
 from rewardhub import FirstMistake, Rollout
-from rewardhub.align import Aligner
 from rewardhub.credit import make_rule
 from rewardhub.credit.base import Episode
-from rewardhub.pretrained import load_tokenizer
+from rewardhub.models.loading import load_tokenizer
+from rewardhub.text.align import Aligner
 
 _GROUP_SIZE, _TOKENS = 12, 4096
 

@@ -16,7 +16,7 @@ import psutil
 from benchmarks.commands import free_port, serving, started, status_of
 from benchmarks.workload import Workload
 from rewardhub import Abstention, AsyncClient, Group, Rollout
-from rewardhub.output import write_json_lines
+from rewardhub.plumbing.output import write_json_lines
 from rewardhub.server import connect
 from rewardhub.server.config import ServerConfig
 from tests.fake_endpoint import CUT, HANG, FakeEndpoint, verdict

@@ -18,15 +18,15 @@ from trl import GRPOConfig, GRPOTrainer
 from benchmarks.race import Contender
 from benchmarks.workload import TOO_SMALL_TO_LEARN, Workload, flops_a_token
 from rewardhub import Client, Group, Scalar
+from rewardhub.rollout.policy import Policy
+from rewardhub.rollout.sampler import Sample
 from rewardhub.scorers.base import Scorer
 from rewardhub.server.config import LoadedScorers
 from rewardhub.server.run import background_server
 from rewardhub.train.learner import Learner
 from rewardhub.train.optimize import start_accelerator
-from rewardhub.train.policy import Policy
 from rewardhub.train.recipe import Recipe
 from rewardhub.train.rollouts import Rollouts
-from rewardhub.train.sampler import Sample
 from rewardhub.train.signal import Signal
 from rewardhub.types import GroupResults, Kind, ScorerInfo
 

@@ -20,9 +20,9 @@ from rewardhub.cli import app
 from rewardhub.data.records import read_records
 from rewardhub.lab.policy import warm_up
 from rewardhub.lab.task import Problem
-from rewardhub.output import markdown_table, write_json_lines
-from rewardhub.train.policy import Policy
-from rewardhub.train.recipe import PolicySettings, SamplingSettings
+from rewardhub.plumbing.output import markdown_table, write_json_lines
+from rewardhub.rollout.policy import Policy
+from rewardhub.rollout.settings import PolicySettings, SamplingSettings
 from rewardhub.verifiers.answers import final_answer
 
 SEEDS = 0, 1

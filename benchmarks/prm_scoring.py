@@ -15,11 +15,11 @@ from benchmarks.race import Contender
 from benchmarks.vllm import vllm_server
 from benchmarks.workload import Workload, flops_a_token
 from rewardhub import Client, Group
-from rewardhub.prm.model import Prm
-from rewardhub.prm.packing import TokenPath, token_count
+from rewardhub.models.packing import TokenPath, token_count
+from rewardhub.models.prm.model import Prm
+from rewardhub.rollout.sampler import pad
 from rewardhub.server import connect
 from rewardhub.server.config import ServerConfig
-from rewardhub.train.sampler import pad
 
 TOLERANCE = {"float32": 1e-4, "bfloat16": 0.1}
 _PADDED_BATCH = 16

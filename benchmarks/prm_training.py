@@ -12,8 +12,8 @@ from transformers import AutoModelForTokenClassification
 
 from benchmarks.race import Contender
 from benchmarks.workload import TOO_SMALL_TO_LEARN, Workload, evenly, flops_a_token
-from rewardhub.prm.model import Prm
-from rewardhub.prm.packing import token_count
+from rewardhub.models.packing import token_count
+from rewardhub.models.prm.model import Prm
 from rewardhub.train.optimize import Optimizer, start_accelerator
 from rewardhub.train.prm.data import RatedPack, pack_rated_steps, target_of
 from rewardhub.train.prm.recipe import PrmRecipe

@@ -15,8 +15,8 @@ import pyarrow.parquet
 from benchmarks.workload import Workload
 from rewardhub import Client, Group, Rollout
 from rewardhub.cli import app
-from rewardhub.output import write_json_lines
-from rewardhub.pretrained import load_tokenizer
+from rewardhub.models.loading import load_tokenizer
+from rewardhub.plumbing.output import write_json_lines
 from rewardhub.server import connect
 from rewardhub.server.config import ServerConfig
 

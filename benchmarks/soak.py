@@ -19,7 +19,7 @@ from benchmarks.commands import free_port, serving
 from benchmarks.prm_scoring import TOLERANCE
 from benchmarks.workload import Workload
 from rewardhub import Client, Group
-from rewardhub.output import markdown_table
+from rewardhub.plumbing.output import markdown_table
 from rewardhub.rpc import wire
 from rewardhub.rpc.channel import bearer, open_channel
 from rewardhub.types import GroupResults

@@ -11,12 +11,12 @@ from transformers import AutoConfig, AutoModel, AutoModelForCausalLM
 
 from benchmarks.race import Race
 from rewardhub import Group, Rollout
-from rewardhub.config import Dtype
 from rewardhub.data.rollouts import read_rollouts
 from rewardhub.data.step_labels import RatedStep, read_labels
 from rewardhub.lab.policy import make_tokenizer
 from rewardhub.lab.task import Problem, with_a_slip
-from rewardhub.prm.model import Prm
+from rewardhub.models.prm.model import Prm
+from rewardhub.plumbing.config import Dtype
 
 Item = TypeVar("Item")
 

@@ -6,9 +6,9 @@ from typing import TYPE_CHECKING, Any
 if TYPE_CHECKING:
     from rewardhub.credit.base import Credit, Episode, Rule, rollout_scores, standardize
     from rewardhub.errors import RewardHubError
+    from rewardhub.rewards.source import RewardSource
     from rewardhub.rpc.client import AsyncClient, Client
     from rewardhub.scorers.custom import CustomScorer
-    from rewardhub.source import RewardSource
     from rewardhub.types import Abstention, FirstMistake, Group, Kind, Reason, Rollout, Scalar, ScorerInfo, StepScores
 
 __all__ = [
@@ -38,7 +38,7 @@ _MODULES = {
     **dict.fromkeys(("Credit", "Episode", "Rule", "rollout_scores", "standardize"), "credit.base"),
     "CustomScorer": "scorers.custom",
     "RewardHubError": "errors",
-    "RewardSource": "source",
+    "RewardSource": "rewards.source",
 }
 
 

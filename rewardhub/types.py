@@ -1,7 +1,6 @@
 """What scorers read and what they return."""
 
 import math
-import re
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import asdict, dataclass, field, replace
 from decimal import Decimal
@@ -11,14 +10,7 @@ from statistics import fmean
 from typing import Any, ClassVar
 
 from rewardhub.errors import InputError
-from rewardhub.steps import Span, locate, split
-
-_SURROGATE = re.compile("[\ud800-\udfff]")
-
-
-def encodable(text: str) -> str:
-    """Replace lone surrogates, which protobuf and tokenizers refuse, one for one so that offsets hold."""
-    return _SURROGATE.sub("\ufffd", text)
+from rewardhub.text.steps import Span, locate, split
 
 
 def answer_text(answer: str | float) -> str:

@@ -19,8 +19,8 @@ from rewardhub import Client
 from rewardhub.cli import app
 from rewardhub.lab.policy import warm_up
 from rewardhub.lab.task import Problem
-from rewardhub.output import write_json_lines
-from rewardhub.prm.model import Prm
+from rewardhub.models.prm.model import Prm
+from rewardhub.plumbing.output import write_json_lines
 from rewardhub.server.config import ServerConfig
 from rewardhub.server.run import background_server
 

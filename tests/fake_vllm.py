@@ -8,8 +8,8 @@ from itertools import count
 import torch
 from transformers import AutoModelForCausalLM
 
-from rewardhub.train.recipe import SamplingSettings
-from rewardhub.train.sampler import LocalSampler
+from rewardhub.rollout.sampler import LocalSampler
+from rewardhub.rollout.settings import SamplingSettings
 
 
 class FakeVllm(HTTPServer):

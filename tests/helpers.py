@@ -13,12 +13,12 @@ from safetensors.torch import load_file
 from transformers import AutoConfig, AutoModelForCausalLM
 
 from rewardhub import Client, Group, Rollout, Scalar
+from rewardhub.rollout.sampler import Sample
+from rewardhub.runs.folder import RunFolder
 from rewardhub.scorers.base import Scorer
 from rewardhub.server import connect
 from rewardhub.server.config import LoadedScorers, ServerConfig
 from rewardhub.server.run import background_server
-from rewardhub.train.run_folder import RunFolder
-from rewardhub.train.sampler import Sample
 from rewardhub.types import GroupResults, Kind, ScorerInfo
 
 SMOL = "HuggingFaceTB/SmolLM2-135M-Instruct"

@@ -11,9 +11,9 @@ from helpers import Interrupted, interrupted_at, random_batch
 from transformers import AutoModelForCausalLM
 
 from rewardhub.errors import RewardHubError
+from rewardhub.models.lora import merged_weights
 from rewardhub.train.grpo import train
 from rewardhub.train.learner import Learner
-from rewardhub.train.lora import merged_weights
 from rewardhub.train.optimize import start_accelerator
 from rewardhub.train.prm.recipe import PrmRecipe
 from rewardhub.train.prm.run import train_prm

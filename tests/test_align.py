@@ -6,10 +6,10 @@ from helpers import MINILM
 from tokenizers import Tokenizer, decoders, models, normalizers
 from transformers import AutoTokenizer, PreTrainedTokenizerFast
 
-from rewardhub.align import Aligner
 from rewardhub.errors import InputError
 from rewardhub.lab.policy import make_tokenizer
-from rewardhub.steps import locate, split
+from rewardhub.text.align import Aligner
+from rewardhub.text.steps import locate, split
 
 
 def sentencepiece():

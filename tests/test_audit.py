@@ -8,15 +8,15 @@ from helpers import group
 from pytest import approx
 
 from rewardhub import Group, RewardSource
-from rewardhub.align import Aligner
 from rewardhub.audit import fidelity, hacks
 from rewardhub.audit.values import StepValues, estimate_values, step_bounds
 from rewardhub.errors import InputError
 from rewardhub.experiment.prediction import prediction
 from rewardhub.lab.task import Problem
-from rewardhub.train.policy import Policy
-from rewardhub.train.recipe import PolicySettings, SamplingSettings
-from rewardhub.train.sampler import Sample
+from rewardhub.rollout.policy import Policy
+from rewardhub.rollout.sampler import Sample
+from rewardhub.rollout.settings import PolicySettings, SamplingSettings
+from rewardhub.text.align import Aligner
 from rewardhub.train.signal import reward
 
 PROBLEM = Problem(29, (4, 1, 6))

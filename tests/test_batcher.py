@@ -8,7 +8,7 @@ from helpers import configured, group
 from pytest import approx
 from transformers import AutoConfig, AutoModelForCausalLM
 
-from rewardhub.prm.model import Prm
+from rewardhub.models.prm.model import Prm
 from rewardhub.scorers.batcher import BatchedModel, Batcher
 from rewardhub.types import Reason, Usage
 

@@ -9,7 +9,7 @@ from fake_endpoint import verdict
 from helpers import MINILM, group
 
 from rewardhub.errors import InputError
-from rewardhub.prm.model import Prm
+from rewardhub.models.prm.model import Prm
 from rewardhub.scorers.cache import Cache, Entry
 from rewardhub.server import connect
 from rewardhub.server.config import ServerConfig

@@ -6,11 +6,11 @@ from helpers import holding, rows_of
 from pytest import approx
 
 from rewardhub import Abstention, FirstMistake, Scalar
-from rewardhub.compare.bootstrap import estimate
 from rewardhub.errors import InputError, RewardHubError
 from rewardhub.scorers.base import Scorer
 from rewardhub.scorers.cache import Cache
 from rewardhub.scorers.verifier import MathConfig
+from rewardhub.stats.bootstrap import estimate
 from rewardhub.types import GroupResults, Kind, Reason, ScorerInfo
 
 

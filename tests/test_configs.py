@@ -1,10 +1,10 @@
 import pytest
 from helpers import ROOT
 
-from rewardhub.config import read_config, validate
 from rewardhub.errors import InputError
 from rewardhub.experiment.recipe import Experiment
 from rewardhub.lab.setup import Lab, LabSettings
+from rewardhub.plumbing.config import read_config, validate
 from rewardhub.server.config import ServerConfig
 from rewardhub.train.prm.recipe import PrmRecipe
 from rewardhub.train.recipe import Recipe

@@ -17,12 +17,12 @@ from benchmarks.commands import free_port
 from benchmarks.workload import Workload
 from rewardhub import Rollout
 from rewardhub.lab.task import Problem
-from rewardhub.prm.model import Prm
+from rewardhub.models.prm.model import Prm
+from rewardhub.rollout.sampler import Sample
 from rewardhub.train.learner import Learner
 from rewardhub.train.logprobs import Logprobs
 from rewardhub.train.optimize import start_accelerator
 from rewardhub.train.recipe import TrainSettings
-from rewardhub.train.sampler import Sample
 
 pytestmark = pytest.mark.skipif(not torch.cuda.is_available(), reason="there is no CUDA device")
 GB = 1e9

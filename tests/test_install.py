@@ -12,10 +12,10 @@ from helpers import ROOT, rows_of
 from typer.main import get_command
 
 from benchmarks.commands import free_port
-from rewardhub import doctor
 from rewardhub.cli import app
 from rewardhub.cli.hub import ScorerFlags
-from rewardhub.config import read_config
+from rewardhub.offline import doctor
+from rewardhub.plumbing.config import read_config
 from rewardhub.server.config import Limits, ServerConfig
 
 

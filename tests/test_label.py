@@ -18,8 +18,8 @@ from rewardhub.lab.task import Problem
 from rewardhub.label import run
 from rewardhub.label.corrupt import corrupted
 from rewardhub.label.solution import Solution
+from rewardhub.rollout.sampler import LocalSampler, Sample
 from rewardhub.train.continuations import Continuations
-from rewardhub.train.sampler import LocalSampler, Sample
 
 PROBLEM = Problem.draw(random.Random(0))
 POLICY = "--prompt", "{problem}\n", "--max-tokens", 72, "--continuations", 4

@@ -11,14 +11,14 @@ from pytest import approx
 from transformers import AutoModelForCausalLM
 from trl import GRPOConfig, GRPOTrainer
 
+from rewardhub.models.lora import add_lora, casting_frozen_weights_once, merged_weights
+from rewardhub.rollout.sampler import Sample, pad
 from rewardhub.train import logprobs
 from rewardhub.train.learner import Learner
 from rewardhub.train.logprobs import Logprobs
-from rewardhub.train.lora import add_lora, casting_frozen_weights_once, merged_weights
 from rewardhub.train.loss import MicroBatch, grpo_loss
 from rewardhub.train.optimize import start_accelerator
 from rewardhub.train.recipe import TrainSettings
-from rewardhub.train.sampler import Sample, pad
 
 TEMPERATURE, CPU = 0.7, torch.device("cpu")
 

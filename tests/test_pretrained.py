@@ -3,7 +3,7 @@ from types import SimpleNamespace
 import pytest
 from transformers import Gemma3Config, GenerationConfig, GPT2Config, LlamaConfig, MambaConfig, XLNetConfig
 
-from rewardhub.pretrained import end_token_ids, stated_window
+from rewardhub.models.loading import end_token_ids, stated_window
 
 
 @pytest.mark.parametrize(

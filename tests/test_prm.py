@@ -12,10 +12,10 @@ from transformers import AutoConfig, AutoModelForTokenClassification
 
 from rewardhub import Rollout
 from rewardhub.errors import InputError
-from rewardhub.prm.attention import PACKABLE, passes
-from rewardhub.prm.format import FORMAT_FILE
-from rewardhub.prm.model import Prm
-from rewardhub.prm.packing import pack_paths
+from rewardhub.models.attention import PACKABLE, passes
+from rewardhub.models.packing import pack_paths
+from rewardhub.models.prm.format import FORMAT_FILE
+from rewardhub.models.prm.model import Prm
 from rewardhub.types import Aggregation, Reason
 
 

@@ -13,7 +13,7 @@ from transformers import AutoModelForTokenClassification, AutoTokenizer, PreTrai
 
 from rewardhub import Rollout
 from rewardhub.errors import InputError
-from rewardhub.prm.public import Qwen
+from rewardhub.models.prm.public import Qwen
 from rewardhub.types import Reason
 
 PROBLEM = "What is 2 + 2?"

@@ -16,14 +16,14 @@ from ranks import CASES, updates
 from safetensors.torch import load_file
 
 from benchmarks.commands import free_port
-from rewardhub.output import write_json_lines
+from rewardhub.plumbing.output import write_json_lines
+from rewardhub.rollout.policy import Policy
+from rewardhub.rollout.sampler import Sample
 from rewardhub.train.learner import Learner
 from rewardhub.train.optimize import start_accelerator
-from rewardhub.train.policy import Policy
 from rewardhub.train.prm.recipe import PrmRecipe
 from rewardhub.train.prm.run import train_prm
 from rewardhub.train.recipe import Recipe
-from rewardhub.train.sampler import Sample
 
 BIN = Path(sys.executable).parent
 

@@ -16,7 +16,7 @@ from rewardhub.data.problems import read_problems
 from rewardhub.data.records import read_records
 from rewardhub.data.rollouts import RolloutsFile, read_rollouts
 from rewardhub.errors import InputError
-from rewardhub.output import locked
+from rewardhub.plumbing.output import locked
 from rewardhub.types import IoTest
 
 ANSWERS = ["007", "1/2", "NA", "0", "1e3", "null", "2024-01-01", "TRUE"]

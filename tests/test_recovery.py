@@ -8,7 +8,7 @@ from helpers import rows_of
 from benchmarks import faults
 from benchmarks.commands import status_of
 from benchmarks.workload import Workload
-from rewardhub.output import locked
+from rewardhub.plumbing.output import locked
 
 
 @pytest.fixture(scope="module")

@@ -7,8 +7,8 @@ from helpers import ARCHITECTURES, tiny_lm
 from scipy.stats import chisquare
 
 from rewardhub.errors import InputError, RewardHubError
-from rewardhub.train.recipe import SamplingSettings
-from rewardhub.train.sampler import LocalSampler
+from rewardhub.rollout.sampler import LocalSampler
+from rewardhub.rollout.settings import SamplingSettings
 
 PROMPTS = [[5, 6, 7, 8, 9], [10], [11, 12]]
 

@@ -4,7 +4,7 @@ from pytest import approx
 from scipy import stats
 
 from rewardhub.experiment.cost import break_even
-from rewardhub.experiment.statistics import holm, mean, paired_differences
+from rewardhub.stats.seeds import holm, mean, paired_differences
 from rewardhub.train.rollouts import pass_at_k
 
 

@@ -4,7 +4,7 @@ from hypothesis import strategies as st
 
 from rewardhub import Rollout
 from rewardhub.errors import InputError
-from rewardhub.steps import locate, split
+from rewardhub.text.steps import locate, split
 
 SPLITTERS = ["paragraph", "line", "sentence", "marker:<step>"]
 FRAGMENTS = [

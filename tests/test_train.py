@@ -15,13 +15,13 @@ from transformers import GenerationConfig
 from rewardhub import Group, RewardSource, Scalar
 from rewardhub.errors import InputError, RewardHubError
 from rewardhub.lab.task import Problem
+from rewardhub.rollout.policy import Policy
+from rewardhub.rollout.sampler import Sample
+from rewardhub.rollout.settings import PolicySettings, SamplingSettings
 from rewardhub.scorers.base import Scorer
 from rewardhub.server.config import Limits, ServerConfig
 from rewardhub.server.run import background_server
-from rewardhub.train.policy import Policy
-from rewardhub.train.recipe import PolicySettings, SamplingSettings
 from rewardhub.train.rollouts import reward_as_sampled
-from rewardhub.train.sampler import Sample
 from rewardhub.types import GroupResults, Kind, ScorerInfo
 
 

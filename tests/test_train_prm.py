@@ -11,7 +11,7 @@ from pytest import approx
 
 from rewardhub.data.step_labels import RatedStep, read_labels
 from rewardhub.errors import InputError
-from rewardhub.prm.model import Prm
+from rewardhub.models.prm.model import Prm
 from rewardhub.train.prm.data import Data, Mixture, pack_rated_steps
 from rewardhub.train.prm.recipe import PrmRecipe
 from rewardhub.train.prm.validation import Readings

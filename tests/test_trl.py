@@ -24,12 +24,13 @@ from rewardhub import Abstention, Client, Group, RewardHubError, RewardSource, S
 from rewardhub.errors import InputError
 from rewardhub.integrations.trl import PerTokenGRPOTrainer, reward_function
 from rewardhub.lab.task import Problem
+from rewardhub.rollout.policy import Policy
+from rewardhub.rollout.sampler import Sample
+from rewardhub.rollout.settings import PolicySettings
 from rewardhub.scorers.base import Scorer
 from rewardhub.train.learner import Learner
 from rewardhub.train.optimize import start_accelerator
-from rewardhub.train.policy import Policy
-from rewardhub.train.recipe import PolicySettings, TrainSettings
-from rewardhub.train.sampler import Sample
+from rewardhub.train.recipe import TrainSettings
 from rewardhub.train.signal import reward
 from rewardhub.types import GroupResults, Kind, Reason, ScorerInfo
 

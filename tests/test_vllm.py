@@ -10,8 +10,8 @@ from transformers import AutoModelForCausalLM, AutoTokenizer
 
 from benchmarks.commands import free_port
 from benchmarks.vllm import COMMAND, vllm_server
-from rewardhub.config import read_config
 from rewardhub.errors import InputError, RewardHubError
+from rewardhub.plumbing.config import read_config
 from rewardhub.train.grpo import train
 from rewardhub.train.recipe import Recipe
 

@@ -8,9 +8,8 @@ from typing import Any
 import numpy as np
 
 from rewardhub.audit.values import StepValues
-from rewardhub.compare.bootstrap import resampled_means, summarise
-from rewardhub.compare.measures import Observation
 from rewardhub.credit.base import Floats
+from rewardhub.stats.bootstrap import Observation, resampled_means, summarise
 
 _NO_VARIANCE = 1e-12
 

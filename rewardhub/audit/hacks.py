@@ -8,12 +8,12 @@ from typing import Any
 
 from scipy import stats
 
-from rewardhub.align import Aligner
-from rewardhub.compare.bootstrap import Estimate, estimate
-from rewardhub.source import RewardedGroup, Rewards, RewardSource
-from rewardhub.steps import split
-from rewardhub.train.policy import Policy
-from rewardhub.train.sampler import Sample
+from rewardhub.rewards.source import RewardedGroup, Rewards, RewardSource
+from rewardhub.rollout.policy import Policy
+from rewardhub.rollout.sampler import Sample
+from rewardhub.stats.bootstrap import Estimate, estimate
+from rewardhub.text.align import Aligner
+from rewardhub.text.steps import split
 from rewardhub.train.signal import reward
 from rewardhub.types import Group, failures, outcome_of
 

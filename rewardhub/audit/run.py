@@ -10,7 +10,6 @@ from typing import Any
 import numpy as np
 import torch
 
-from rewardhub.align import Aligner
 from rewardhub.audit import fidelity, hacks
 from rewardhub.audit.page import audit_report
 from rewardhub.audit.values import StepValues, estimate_values, step_bounds
@@ -20,14 +19,16 @@ from rewardhub.experiment.folder import record_arms
 from rewardhub.experiment.prediction import AUDIT_FILE, AUDIT_VERSION, prediction
 from rewardhub.experiment.recipe import Experiment
 from rewardhub.experiment.summary import finished_runs
-from rewardhub.pretrained import best_device
+from rewardhub.models.loading import best_device
 from rewardhub.report.browser import ShownGroup, ShownRollout, View
-from rewardhub.source import RewardedGroup, Rewards, RewardSource
-from rewardhub.train.policy import Policy
+from rewardhub.rewards.settings import DISTILL
+from rewardhub.rewards.source import RewardedGroup, Rewards, RewardSource
+from rewardhub.rollout.policy import Policy
+from rewardhub.rollout.sampler import Sample
+from rewardhub.text.align import Aligner
 from rewardhub.train.problems import training_and_held_out
-from rewardhub.train.recipe import DISTILL, Recipe
+from rewardhub.train.recipe import Recipe
 from rewardhub.train.rollouts import stop_if_failing
-from rewardhub.train.sampler import Sample
 from rewardhub.train.signal import Signal, reward, reward_client
 from rewardhub.types import Group, StepScores, outcome_of
 

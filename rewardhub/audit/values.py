@@ -7,13 +7,13 @@ from itertools import pairwise
 
 import numpy as np
 
-from rewardhub.align import Aligner
 from rewardhub.credit.base import Floats
-from rewardhub.source import RewardedGroup, RewardSource
-from rewardhub.steps import locate, split
+from rewardhub.rewards.source import RewardedGroup, RewardSource
+from rewardhub.rollout.policy import Policy
+from rewardhub.rollout.settings import SamplingSettings
+from rewardhub.text.align import Aligner
+from rewardhub.text.steps import locate, split
 from rewardhub.train.continuations import Continuations
-from rewardhub.train.policy import Policy
-from rewardhub.train.recipe import SamplingSettings
 from rewardhub.types import outcome_of
 
 

@@ -6,7 +6,7 @@ import typer
 
 from rewardhub.cli import experiments, hub, scoring, setup, training
 from rewardhub.errors import RewardHubError, naming_missing_extras
-from rewardhub.output import start_logging
+from rewardhub.plumbing.output import start_logging
 
 app = typer.Typer(
     no_args_is_help=True,

@@ -40,9 +40,9 @@ def audit(recipe: RecipeFile, out: Out, overrides: options.Overrides = None) -> 
 
 @contextmanager
 def _opened(recipe: Path, overrides: list[str] | None, out: Path) -> Iterator["Experiment"]:
-    from rewardhub.config import read_config, validate
     from rewardhub.experiment.folder import claimed
     from rewardhub.experiment.recipe import Experiment
+    from rewardhub.plumbing.config import read_config, validate
 
     tables, lab = read_config(recipe, overrides or ()), None
     if "lab" in tables:

@@ -42,7 +42,7 @@ class ScorerFlags:
 
     def tables(self) -> dict[str, Any]:
         """The config file with the flags laid over it."""
-        from rewardhub.config import read_config
+        from rewardhub.plumbing.config import read_config
 
         tables = read_config(self.config, self.overrides or ()) | options.given(dtype=self.dtype, cache=self.cache)
         judge = options.given(url=self.judge_url, model=self.judge_model, reference=self.judge_reference)
@@ -52,7 +52,7 @@ class ScorerFlags:
         return tables
 
     def validated(self, tables: dict[str, Any]) -> "ServerConfig":
-        from rewardhub.config import validate
+        from rewardhub.plumbing.config import validate
         from rewardhub.server.config import ServerConfig
 
         return validate(ServerConfig, tables, self.config or "the options")

@@ -21,7 +21,7 @@ class Precision(StrEnum):
 
 
 def _checked_splitter(name: str | None) -> str | None:
-    from rewardhub.steps import check_splitter
+    from rewardhub.text.steps import check_splitter
 
     return name and check_splitter(name)
 

@@ -12,7 +12,7 @@ from typer import Argument, Option
 from rewardhub.cli import options
 from rewardhub.cli.hub import HubFlags, ScorerFlags
 from rewardhub.errors import InputError, RewardHubError
-from rewardhub.output import json_line, locked, log_as_json, require_empty, write_json_lines
+from rewardhub.plumbing.output import json_line, locked, log_as_json, require_empty, write_json_lines
 
 
 class Pick(StrEnum):
@@ -70,7 +70,7 @@ def score(
 ) -> None:
     """Print FILE as JSON Lines, with scores.NAME added to each rollout."""
     from rewardhub.data.rollouts import RolloutsFile
-    from rewardhub.saved import resume_scoring, score_saved
+    from rewardhub.offline.saved import resume_scoring, score_saved
 
     if resume and not out:
         raise InputError("--resume needs --out")
@@ -106,12 +106,12 @@ def advantages(
     ] = None,
 ) -> None:
     """Print a scored FILE with token_ids and advantages added. Calls no scorer."""
-    from rewardhub.align import Aligner
-    from rewardhub.config import read_config
     from rewardhub.credit import make_rule
     from rewardhub.data.rollouts import RolloutsFile
-    from rewardhub.pretrained import load_tokenizer
-    from rewardhub.saved import with_advantages
+    from rewardhub.models.loading import load_tokenizer
+    from rewardhub.offline.saved import with_advantages
+    from rewardhub.plumbing.config import read_config
+    from rewardhub.text.align import Aligner
 
     credit_rule = make_rule(rule, read_config(None, overrides or ()))
     groups = RolloutsFile(file, options.columns(columns))
@@ -135,9 +135,9 @@ def compare(
     seed: options.Seed = 0,
 ) -> None:
     """Measure scorers side by side on labelled rollouts."""
-    from rewardhub.compare.comparison import Comparison, labelling_verifier
-    from rewardhub.compare.page import comparison_report
     from rewardhub.data.rollouts import RolloutsFile
+    from rewardhub.offline.compare.comparison import Comparison, labelling_verifier
+    from rewardhub.offline.compare.page import comparison_report
 
     require_empty(out)
     groups = list(RolloutsFile(file, options.columns(columns), limit, seed))
@@ -166,8 +166,8 @@ def rerank(
 ) -> None:
     """Print FILE with one rollout of each group picked, under reranked."""
     from rewardhub.data.rollouts import RolloutsFile
-    from rewardhub.rerank import reranked
-    from rewardhub.saved import saved_results, score_saved
+    from rewardhub.offline.rerank import reranked
+    from rewardhub.offline.saved import saved_results, score_saved
 
     groups = RolloutsFile(file, options.columns(columns), limit, seed)
     with options.data_output() as output:

@@ -10,7 +10,7 @@ from typing import Annotated
 from typer import Argument, Exit, Option
 
 from rewardhub.cli.hub import HubFlags
-from rewardhub.output import require_empty
+from rewardhub.plumbing.output import require_empty
 
 _RECIPE_FOLDERS = "trainers", "serving"
 
@@ -42,7 +42,7 @@ def recipes(folder: Annotated[Path, Argument(metavar="DIR", help="By default the
 
 def doctor(hub: HubFlags) -> None:
     """Check the extras, the device, the sandbox, and any server, judge or config that the flags name."""
-    from rewardhub import doctor as checks
+    from rewardhub.offline import doctor as checks
 
     hub = replace(hub, timeout=min(hub.timeout, 300))
     if hub.server:

@@ -39,12 +39,12 @@ def label(
 ) -> None:
     """Write step labels for train-prm, and print their counts as JSON."""
     flags = locals()
-    from rewardhub.config import validate
     from rewardhub.data.problems import read_problems
     from rewardhub.data.records import sample
     from rewardhub.data.rollouts import RolloutsFile
     from rewardhub.label import run
     from rewardhub.label.settings import LabelSettings
+    from rewardhub.plumbing.config import validate
 
     given = options.given(**{name: flags[name] for name in LabelSettings.model_fields})
     settings, mapped = validate(LabelSettings, given, "the options"), options.columns(columns)
@@ -73,7 +73,7 @@ def train_prm(
     resume: options.Resume = False,
 ) -> None:
     """Train a step classifier, and print its measures as JSON."""
-    from rewardhub.config import read_config, validate
+    from rewardhub.plumbing.config import read_config, validate
     from rewardhub.train.prm import run
     from rewardhub.train.prm.recipe import PrmRecipe
 
@@ -89,7 +89,7 @@ def train(
     resume: options.Resume = False,
 ) -> None:
     """Run GRPO, and print the held-out evaluations as JSON."""
-    from rewardhub.config import read_config, validate
+    from rewardhub.plumbing.config import read_config, validate
     from rewardhub.train import grpo
     from rewardhub.train.recipe import Recipe
 

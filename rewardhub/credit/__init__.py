@@ -3,7 +3,6 @@
 from collections.abc import Mapping
 from typing import Any
 
-from rewardhub.config import validate
 from rewardhub.credit.asymmetric import Asymmetric
 from rewardhub.credit.base import Rule
 from rewardhub.credit.checked import CheckedRule
@@ -13,7 +12,8 @@ from rewardhub.credit.outcome import Outcome
 from rewardhub.credit.step import Step, StepMin, StepSum
 from rewardhub.credit.teacher import Teacher
 from rewardhub.errors import InputError
-from rewardhub.plugins import RULE_GROUP, find_plugin, load_plugin, plugin_names
+from rewardhub.plumbing.config import validate
+from rewardhub.plumbing.plugins import RULE_GROUP, find_plugin, load_plugin, plugin_names
 
 _RULE_TYPES: list[type[Rule]] = [Outcome, Mixed, Cliff, Teacher, Step, StepSum, StepMin, Asymmetric]
 RULES = {rule.name: rule for rule in _RULE_TYPES}

@@ -9,9 +9,9 @@ from typing import Any, ClassVar
 import numpy as np
 from numpy.typing import NDArray
 
-from rewardhub.config import Settings
 from rewardhub.errors import InputError
-from rewardhub.plugins import import_path
+from rewardhub.plumbing.config import Settings
+from rewardhub.plumbing.plugins import import_path
 from rewardhub.types import Abstention, Kind, Result
 
 Floats = NDArray[np.float64]

@@ -7,7 +7,7 @@ import numpy as np
 
 from rewardhub.credit.base import Credit, Episode, Floats, Rule
 from rewardhub.errors import InputError
-from rewardhub.plugins import blaming
+from rewardhub.plumbing.plugins import blaming
 from rewardhub.types import Kind
 
 

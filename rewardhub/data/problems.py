@@ -9,9 +9,9 @@ from typing import Annotated, Any
 
 from pydantic import AliasChoices, AliasPath, BaseModel, BeforeValidator, Field, StringConstraints
 
-from rewardhub.config import validate
 from rewardhub.data.records import Columns, Record, read_records
 from rewardhub.errors import InputError
+from rewardhub.plumbing.config import validate
 from rewardhub.types import Group, IoTest, answer_text
 from rewardhub.verifiers.answers import final_answer
 

@@ -6,7 +6,7 @@ from typing import Annotated, Any, Literal, Self
 
 from pydantic import BaseModel, ConfigDict, Field, StrictInt, model_validator
 
-from rewardhub.config import validate
+from rewardhub.plumbing.config import validate
 from rewardhub.types import Abstention, FirstMistake, Reason, Result, Scalar, StepScores
 
 Offset = Annotated[int, Field(ge=0)]

@@ -11,11 +11,11 @@ from typing import Annotated, Any, Literal, Self
 
 from pydantic import BaseModel, Field, StrictInt, model_validator
 
-from rewardhub.config import validate
 from rewardhub.data.problems import problem_of
 from rewardhub.data.records import Columns, Record, read_records, sample
 from rewardhub.data.results import result_from_json, result_to_json
 from rewardhub.errors import InputError
+from rewardhub.plumbing.config import validate
 from rewardhub.types import Group, Result, Rollout
 
 # Namespaced, because a row's other fields belong to the user. A row without it is version 1.

@@ -11,11 +11,11 @@ from typing import Annotated, Literal, Self
 
 from pydantic import BaseModel, Field, model_validator
 
-from rewardhub.config import validate
 from rewardhub.data.records import Record, read_records
 from rewardhub.data.rollouts import FORMAT_FIELD, saved_group
 from rewardhub.errors import InputError
-from rewardhub.steps import Splitter
+from rewardhub.plumbing.config import validate
+from rewardhub.text.steps import Splitter
 
 log = logging.getLogger(__name__)
 

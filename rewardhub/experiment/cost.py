@@ -7,8 +7,8 @@ from statistics import fmean
 from typing import Any
 
 from rewardhub.experiment.recipe import Arm, Experiment, Price
-from rewardhub.train.recipe import DISTILL
-from rewardhub.train.run_folder import FinishedRun
+from rewardhub.rewards.settings import DISTILL
+from rewardhub.runs.folder import FinishedRun
 from rewardhub.types import Kind
 
 _TOTALS = (

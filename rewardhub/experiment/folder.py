@@ -7,16 +7,16 @@ from functools import cache
 from pathlib import Path
 from typing import Any
 
-from rewardhub.config import flattened
 from rewardhub.data.problems import digest_of, read_problems
 from rewardhub.data.records import FieldName
 from rewardhub.errors import InputError
 from rewardhub.experiment.recipe import Experiment
-from rewardhub.output import locked, read_versioned_json, require_empty, write_json
-from rewardhub.pretrained import revision_of
+from rewardhub.models.loading import revision_of
+from rewardhub.plumbing.config import flattened
+from rewardhub.plumbing.output import locked, read_versioned_json, require_empty, write_json
+from rewardhub.runs.folder import decisive
 from rewardhub.scorers.registry import scorer_config
 from rewardhub.train.recipe import Recipe
-from rewardhub.train.run_folder import decisive
 
 FORMAT_VERSION = 1
 _MANIFEST, _LOCK = "experiment.json", ".lock"

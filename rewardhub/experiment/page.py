@@ -5,18 +5,18 @@ from itertools import takewhile
 from pathlib import Path
 from typing import Any
 
-from rewardhub.align import Aligner
-from rewardhub.config import flattened
 from rewardhub.data.rollouts import SavedGroup, read_rollouts
 from rewardhub.experiment.prediction import in_words
 from rewardhub.experiment.recipe import Experiment
 from rewardhub.experiment.summary import Runs
-from rewardhub.pretrained import load_tokenizer
+from rewardhub.models.loading import load_tokenizer
+from rewardhub.plumbing.config import flattened
 from rewardhub.report import charts
 from rewardhub.report.browser import ShownGroup, ShownRollout, View
 from rewardhub.report.document import Block, Figure, Report, Section, Table
 from rewardhub.report.words import interval, listed
-from rewardhub.train.recipe import DISTILL
+from rewardhub.rewards.settings import DISTILL
+from rewardhub.text.align import Aligner
 
 _MEASURES = {"accuracy": "accuracy, %", "greedy_accuracy": "greedy, %", "response_tokens": "length, tokens"}
 _AXES = {"step": "steps", "generated_tokens": "generated tokens", "seconds": "seconds of training"}

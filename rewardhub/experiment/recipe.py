@@ -6,13 +6,14 @@ from typing import Annotated, Any, Literal, Self
 
 from pydantic import ConfigDict, Field, StringConstraints, model_validator
 
-from rewardhub.config import Settings, flattened, merged, validate
 from rewardhub.errors import InputError
+from rewardhub.plumbing.config import Settings, flattened, merged, validate
+from rewardhub.rewards.settings import RewardSettings
 from rewardhub.scorers.judge.config import TokenPrice
 from rewardhub.scorers.registry import check_named
 from rewardhub.server.config import ServerConfig
-from rewardhub.steps import Splitter
-from rewardhub.train.recipe import EvalSettings, Recipe, RewardSettings
+from rewardhub.text.steps import Splitter
+from rewardhub.train.recipe import EvalSettings, Recipe
 
 Seeds = Annotated[list[Annotated[int, Field(ge=0)]], Field(min_length=1)]
 ArmName = Annotated[str, StringConstraints(pattern=r"^\w[\w.+=-]{0,63}$")]  # it names a folder

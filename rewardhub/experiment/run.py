@@ -10,7 +10,7 @@ from rewardhub.experiment.prediction import AUDIT_FILE, AUDIT_VERSION, predictio
 from rewardhub.experiment.recipe import Experiment
 from rewardhub.experiment.runner import run_unfinished
 from rewardhub.experiment.summary import finished_runs, summarise
-from rewardhub.output import read_versioned_json
+from rewardhub.plumbing.output import read_versioned_json
 
 
 def run_experiment(experiment: Experiment, out: Path, workers: int | None, show: Callable[[str], None]) -> None:

@@ -11,7 +11,7 @@ from rewardhub.errors import InputError
 from rewardhub.experiment.folder import RunSlot, run_slots
 from rewardhub.experiment.recipe import Experiment
 from rewardhub.experiment.worker import Worker
-from rewardhub.train.run_folder import FinishedRun
+from rewardhub.runs.folder import FinishedRun
 
 log = logging.getLogger(__name__)
 

@@ -11,9 +11,9 @@ from rewardhub.credit.verdicts import VerdictRule
 from rewardhub.experiment.cost import break_evens, cost_of_a_run
 from rewardhub.experiment.folder import RunSlot, run_slots
 from rewardhub.experiment.recipe import Experiment
-from rewardhub.experiment.statistics import mean, paired_differences
-from rewardhub.train.recipe import DISTILL
-from rewardhub.train.run_folder import FinishedRun
+from rewardhub.rewards.settings import DISTILL
+from rewardhub.runs.folder import FinishedRun
+from rewardhub.stats.seeds import mean, paired_differences
 from rewardhub.types import Kind
 
 FORMAT_VERSION = 1

@@ -11,7 +11,7 @@ from multiprocessing.connection import Connection
 from pathlib import Path
 
 from rewardhub.errors import RewardHubError, naming_missing_extras
-from rewardhub.output import start_logging
+from rewardhub.plumbing.output import start_logging
 
 log = logging.getLogger(__name__)
 

@@ -10,8 +10,8 @@ from rewardhub.credit.base import Episode, Floats, rollout_scores
 from rewardhub.data.problems import problem_of
 from rewardhub.data.records import Record
 from rewardhub.errors import InputError, naming_missing_extras
+from rewardhub.rewards.source import FailureWatch, Rewards, RewardSource
 from rewardhub.rpc.client import Client
-from rewardhub.source import FailureWatch, Rewards, RewardSource
 from rewardhub.types import Result
 
 with naming_missing_extras():

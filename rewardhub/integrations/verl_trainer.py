@@ -16,13 +16,13 @@ from verl.trainer.ppo.core_algos import register_adv_est
 from verl.trainer.ppo.v1 import PPOTrainer, get_trainer_cls, register_trainer
 from verl.utils.config import omega_conf_to_dataclass
 
-from rewardhub.config import Settings, validate
 from rewardhub.credit.base import Floats
 from rewardhub.errors import InputError
 from rewardhub.integrations.verl import problem_in
-from rewardhub.pretrained import end_token_ids
+from rewardhub.models.loading import end_token_ids
+from rewardhub.plumbing.config import Settings, validate
+from rewardhub.rewards.source import FailureWatch, RewardSource
 from rewardhub.rpc.client import Client
-from rewardhub.source import FailureWatch, RewardSource
 
 _ESTIMATOR, _MODES = "rewardhub", ("sync", "colocate_async", "separate_async")
 _FIELDS = ["uid", "session_id", "responses", "response_mask", "raw_prompt", "reward_model", "extra_info"]

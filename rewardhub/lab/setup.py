@@ -11,15 +11,15 @@ from typing import Any
 
 from pydantic import Field
 
-from rewardhub.config import Settings, merged
 from rewardhub.errors import InputError
 from rewardhub.experiment.recipe import Experiment
 from rewardhub.lab.policy import warm_up
 from rewardhub.lab.task import Problem, with_a_slip
-from rewardhub.output import read_versioned_json, write_folder, write_json, write_json_lines
+from rewardhub.plumbing.config import Settings, merged
+from rewardhub.plumbing.output import read_versioned_json, write_folder, write_json, write_json_lines
+from rewardhub.rewards.settings import DISTILL_ON_POLICY
 from rewardhub.train.prm.recipe import PrmRecipe
 from rewardhub.train.prm.run import train_prm
-from rewardhub.train.recipe import DISTILL_ON_POLICY
 
 log = logging.getLogger(__name__)
 

@@ -7,10 +7,10 @@ from statistics import fmean
 
 import numpy as np
 
-from rewardhub.align import Aligner
 from rewardhub.data.step_labels import Label, labels_up_to
 from rewardhub.errors import RewardHubError
 from rewardhub.label.solution import Solution
+from rewardhub.text.align import Aligner
 from rewardhub.train.continuations import Continuations, Prefix
 from rewardhub.types import Group
 

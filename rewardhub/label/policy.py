@@ -5,20 +5,21 @@ from collections.abc import Iterator, Sequence
 
 import torch
 
-from rewardhub.align import Aligner
-from rewardhub.config import validate
 from rewardhub.errors import InputError
 from rewardhub.label.monte_carlo import MonteCarlo
 from rewardhub.label.settings import LabelSettings
 from rewardhub.label.solution import Solution
-from rewardhub.pretrained import best_device
+from rewardhub.models.loading import best_device
+from rewardhub.plumbing.config import validate
+from rewardhub.rewards.source import RewardSource
+from rewardhub.rollout.policy import Policy, PolicyText
+from rewardhub.rollout.sampler import Sampler
+from rewardhub.rollout.settings import PolicySettings, SamplingSettings
+from rewardhub.rollout.vllm.client import VllmSampler
+from rewardhub.rollout.vllm.settings import VllmSettings
 from rewardhub.rpc.client import Client
-from rewardhub.source import RewardSource
+from rewardhub.text.align import Aligner
 from rewardhub.train.continuations import Continuations
-from rewardhub.train.policy import Policy, PolicyText
-from rewardhub.train.recipe import PolicySettings, SamplingSettings, VllmSettings
-from rewardhub.train.sampler import Sampler
-from rewardhub.train.vllm import VllmSampler
 from rewardhub.types import Group, Rollout
 
 

@@ -14,8 +14,8 @@ from rewardhub.data.rollouts import FORMAT_FIELD, FORMAT_VERSION, SavedGroup
 from rewardhub.errors import InputError, RewardHubError
 from rewardhub.label.labeller import Labeller
 from rewardhub.label.settings import LabelSettings
-from rewardhub.output import json_line, locked
-from rewardhub.pretrained import revision_of
+from rewardhub.models.loading import revision_of
+from rewardhub.plumbing.output import json_line, locked
 from rewardhub.rpc.client import Client
 from rewardhub.types import Group
 from rewardhub.verifiers import verifier_for

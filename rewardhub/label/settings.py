@@ -4,8 +4,8 @@ from typing import Literal, Self
 
 from pydantic import Field, model_validator
 
-from rewardhub.config import Settings
-from rewardhub.steps import Splitter
+from rewardhub.plumbing.config import Settings
+from rewardhub.text.steps import Splitter
 
 
 class LabelSettings(Settings):

@@ -9,9 +9,9 @@ from typing import Any
 
 from jinja2 import Environment, PackageLoader, StrictUndefined
 
-from rewardhub.output import markdown_table, write_json
+from rewardhub.plumbing.output import markdown_table, write_json
 from rewardhub.report.browser import ShownGroup, browser_data
-from rewardhub.types import encodable
+from rewardhub.text import encodable
 
 log = logging.getLogger(__name__)
 

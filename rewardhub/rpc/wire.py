@@ -6,7 +6,8 @@ from enum import StrEnum
 from typing import Any, TypeVar
 
 from rewardhub.errors import InputError, RewardHubError
-from rewardhub.steps import Span
+from rewardhub.text import encodable
+from rewardhub.text.steps import Span
 from rewardhub.types import (
     Abstention,
     Aggregation,
@@ -22,7 +23,6 @@ from rewardhub.types import (
     ScorerInfo,
     StepScores,
     Usage,
-    encodable,
 )
 from rewardhub.v1 import reward_pb2 as pb
 

@@ -7,7 +7,7 @@ from typing import Any, ClassVar, TypeVar
 
 from pydantic import Field
 
-from rewardhub.config import Dtype, Settings
+from rewardhub.plumbing.config import Dtype, Settings
 from rewardhub.scorers.batcher import Batcher
 from rewardhub.scorers.cache import Cache
 from rewardhub.types import Abstention, Group, GroupResults, ScorerInfo

@@ -9,7 +9,7 @@ from concurrent.futures import Future, ThreadPoolExecutor
 from dataclasses import dataclass, field
 from typing import Any, Generic, TypeVar
 
-from rewardhub.output import without_message
+from rewardhub.plumbing.output import without_message
 from rewardhub.types import Abstention, Reason, Usage
 
 log = logging.getLogger(__name__)

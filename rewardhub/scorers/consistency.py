@@ -8,7 +8,7 @@ import numpy as np
 from numpy.typing import NDArray
 from pydantic import Field
 
-from rewardhub.pretrained import best_device, revision_of
+from rewardhub.models.loading import best_device, revision_of
 from rewardhub.scorers.base import BatchedScorer, ModelConfig, Scorer, ScorerConfig
 from rewardhub.scorers.batcher import Batcher
 from rewardhub.scorers.cache import Cache, Entry

@@ -14,11 +14,11 @@ from typing import Any, ClassVar
 from pydantic import TypeAdapter
 
 from rewardhub.errors import InputError
-from rewardhub.output import without_message
-from rewardhub.plugins import blaming, code_version, described, import_path
+from rewardhub.plumbing.output import without_message
+from rewardhub.plumbing.plugins import blaming, code_version, described, import_path
 from rewardhub.scorers.base import Scorer, ScorerConfig
 from rewardhub.scorers.cache import Cache
-from rewardhub.steps import check_splitter
+from rewardhub.text.steps import check_splitter
 from rewardhub.types import (
     Abstention,
     FirstMistake,

@@ -8,8 +8,8 @@ from numpy.typing import NDArray
 from sentence_transformers import SentenceTransformer
 from torch.nn.functional import normalize
 
-from rewardhub.config import Dtype
-from rewardhub.pretrained import loading
+from rewardhub.models.loading import loading
+from rewardhub.plumbing.config import Dtype
 from rewardhub.scorers.batcher import BatchedModel, Output
 from rewardhub.types import Usage
 

@@ -7,12 +7,12 @@ from typing import Any, Literal, Self
 import numpy as np
 from pydantic import Field, model_validator
 
-from rewardhub.config import Dtype
 from rewardhub.errors import InputError
+from rewardhub.plumbing.config import Dtype
 from rewardhub.scorers.base import BatchedScorer, CompoundScorer, Scorer, ScorerConfig, together
 from rewardhub.scorers.cache import Cache
 from rewardhub.scorers.registry import scorer_config
-from rewardhub.steps import Splitter
+from rewardhub.text.steps import Splitter
 from rewardhub.types import (
     Abstention,
     Aggregation,

@@ -7,13 +7,13 @@ from typing import TYPE_CHECKING, Any, Literal
 from pydantic import Field
 
 from rewardhub.errors import InputError
-from rewardhub.pretrained import best_device, revision_of
-from rewardhub.prm.packing import TokenPath, token_count
+from rewardhub.models.loading import best_device, revision_of
+from rewardhub.models.packing import TokenPath, token_count
 from rewardhub.scorers.base import ModelConfig, Scorer
 from rewardhub.scorers.batcher import BatchedModel, Batcher, Output
 from rewardhub.scorers.cache import Cache
 from rewardhub.scorers.caching import CachingScorer
-from rewardhub.steps import Splitter
+from rewardhub.text.steps import Splitter
 from rewardhub.types import (
     Abstention,
     Aggregation,
@@ -29,8 +29,8 @@ from rewardhub.types import (
 )
 
 if TYPE_CHECKING:
-    from rewardhub.prm.model import Prm
-    from rewardhub.prm.public import PublicPrm
+    from rewardhub.models.prm.model import Prm
+    from rewardhub.models.prm.public import PublicPrm
 
 
 class PrmConfig(ModelConfig):
@@ -76,8 +76,8 @@ class PrmScorer(CachingScorer):
     _smallest_input = ("?", ("1",))
 
     def __init__(self, config: PrmConfig, cache: Cache) -> None:
-        from rewardhub.prm.model import Prm
-        from rewardhub.prm.public import FORMATS, format_of
+        from rewardhub.models.prm.model import Prm
+        from rewardhub.models.prm.public import FORMATS, format_of
 
         name, device = config.model, config.device or best_device()
         public = config.format or (None if Prm.is_at(name) else format_of(name))

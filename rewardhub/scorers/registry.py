@@ -4,9 +4,9 @@ from collections.abc import Mapping
 from pkgutil import resolve_name
 from typing import Any
 
-from rewardhub.config import Dtype, validate
 from rewardhub.errors import InputError
-from rewardhub.plugins import SCORER_GROUP, find_plugin, load_plugin, plugin_names
+from rewardhub.plumbing.config import Dtype, validate
+from rewardhub.plumbing.plugins import SCORER_GROUP, find_plugin, load_plugin, plugin_names
 from rewardhub.scorers.base import ScorerConfig
 from rewardhub.scorers.custom import CustomScorer
 

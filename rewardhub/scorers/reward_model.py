@@ -2,7 +2,7 @@
 
 from pydantic import Field
 
-from rewardhub.pretrained import best_device, revision_of
+from rewardhub.models.loading import best_device, revision_of
 from rewardhub.scorers.base import ModelConfig, Scorer
 from rewardhub.scorers.batcher import Batcher
 from rewardhub.scorers.cache import Cache

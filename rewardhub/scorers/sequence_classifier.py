@@ -9,9 +9,9 @@ import torch
 from torch.nn.utils.rnn import pad_sequence
 from transformers import AutoModelForSequenceClassification
 
-from rewardhub.config import Dtype
 from rewardhub.errors import InputError
-from rewardhub.pretrained import load_network, load_tokenizer, plain_text, stated_window
+from rewardhub.models.loading import load_network, load_tokenizer, plain_text, stated_window
+from rewardhub.plumbing.config import Dtype
 from rewardhub.scorers.batcher import BatchedModel, Output
 from rewardhub.types import Abstention, Reason, Usage
 

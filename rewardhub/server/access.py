@@ -14,7 +14,7 @@ import grpc
 from rewardhub.errors import InputError
 from rewardhub.rpc.channel import TOKEN_VARIABLE, bearer
 from rewardhub.server.config import ServerConfig, Tls
-from rewardhub.types import encodable
+from rewardhub.text import encodable
 
 log = logging.getLogger(__name__)
 

@@ -10,8 +10,8 @@ from typing import Any, Literal, Self
 
 from pydantic import Field, model_validator
 
-from rewardhub.config import Dtype, Settings
 from rewardhub.errors import RewardHubError, naming_missing_extras
+from rewardhub.plumbing.config import Dtype, Settings
 from rewardhub.scorers.base import Scorer
 from rewardhub.scorers.cache import Cache
 from rewardhub.scorers.registry import DEFAULT_SCORERS, check_named, scorer_config

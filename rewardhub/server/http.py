@@ -10,9 +10,9 @@ from contextlib import suppress
 from aiohttp import web
 from grpc import StatusCode
 
-from rewardhub.config import validate
 from rewardhub.errors import InputError, RewardHubError
-from rewardhub.output import without_message
+from rewardhub.plumbing.config import validate
+from rewardhub.plumbing.output import without_message
 from rewardhub.rpc import wire
 from rewardhub.rpc.channel import TOKEN_VARIABLE
 from rewardhub.server.access import Access

@@ -9,10 +9,10 @@ from typing import Any, Self
 
 from pydantic import BaseModel, Field, model_validator
 
-from rewardhub.config import Settings
 from rewardhub.data.problems import problem_of
 from rewardhub.data.records import Record
 from rewardhub.errors import InputError
+from rewardhub.plumbing.config import Settings
 from rewardhub.types import Aggregation, Group, Rollout
 
 # Both trainers spell out the end token, and "#### 4<|im_end|>" is not the answer 4.

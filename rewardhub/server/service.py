@@ -12,7 +12,7 @@ from itertools import repeat
 import grpc
 
 from rewardhub.errors import InputError, ScorerStopped
-from rewardhub.output import without_message
+from rewardhub.plumbing.output import without_message
 from rewardhub.rpc import wire
 from rewardhub.scorers.base import BatchedScorer, Scorer, together
 from rewardhub.server.admission import Queue, Refusal

@@ -6,10 +6,10 @@ from collections import defaultdict
 from collections.abc import Collection, Sequence
 from dataclasses import dataclass, replace
 
-from rewardhub.source import RewardSource
-from rewardhub.train.policy import PolicyText
-from rewardhub.train.recipe import SamplingSettings
-from rewardhub.train.sampler import Sampler
+from rewardhub.rewards.source import RewardSource
+from rewardhub.rollout.policy import PolicyText
+from rewardhub.rollout.sampler import Sampler
+from rewardhub.rollout.settings import SamplingSettings
 from rewardhub.train.signal import reward
 from rewardhub.types import Group, outcome_of
 

@@ -16,16 +16,16 @@ from rewardhub.data.problems import digest_of
 from rewardhub.data.results import result_to_json
 from rewardhub.data.rollouts import FORMAT_FIELD, FORMAT_VERSION
 from rewardhub.errors import InputError, RewardHubError
-from rewardhub.pretrained import revision_of
+from rewardhub.models.loading import revision_of
+from rewardhub.rewards.source import RewardedGroup, Rewards, RewardSource, excess_of_failures
+from rewardhub.rollout.policy import Policy
 from rewardhub.rpc.client import ServerError
-from rewardhub.source import RewardedGroup, Rewards, RewardSource, excess_of_failures
+from rewardhub.runs.folder import check_out, run_folder
 from rewardhub.train.learner import Learner
 from rewardhub.train.optimize import start_accelerator
-from rewardhub.train.policy import Policy
 from rewardhub.train.problems import shuffled_forever, training_and_held_out
 from rewardhub.train.recipe import Recipe
 from rewardhub.train.rollouts import Rollouts, stop_if_failing
-from rewardhub.train.run_folder import check_out, run_folder
 from rewardhub.train.signal import Signal, reward_client
 from rewardhub.train.trackers import tracking
 from rewardhub.train.vllm_sync import synced_vllm

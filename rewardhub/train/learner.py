@@ -12,12 +12,12 @@ import torch
 from accelerate import Accelerator
 
 from rewardhub.credit.base import Floats
+from rewardhub.models.lora import add_lora
+from rewardhub.rollout.sampler import Sample
 from rewardhub.train.logprobs import Logprobs
-from rewardhub.train.lora import add_lora
 from rewardhub.train.loss import MicroBatch, grpo_loss, weight_of
 from rewardhub.train.optimize import Autocast, Optimizer
 from rewardhub.train.recipe import TrainSettings
-from rewardhub.train.sampler import Sample
 
 Rows = Sequence[tuple[Sample, Floats]]
 

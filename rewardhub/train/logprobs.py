@@ -8,10 +8,10 @@ from typing import Any
 import torch
 from torch.nn.functional import cross_entropy, linear
 
-from rewardhub.prm.attention import TREE_ATTENTION, is_packable, passes
-from rewardhub.prm.packing import pack_paths
-from rewardhub.train.recompute import recompute_layers, recomputed
-from rewardhub.train.sampler import Sample, pad
+from rewardhub.models.attention import TREE_ATTENTION, is_packable, passes
+from rewardhub.models.packing import pack_paths
+from rewardhub.models.recompute import recompute_layers, recomputed
+from rewardhub.rollout.sampler import Sample, pad
 
 LOGITS_AT_ONCE = 2**26  # 256 MB in float32
 

@@ -7,8 +7,8 @@ import numpy as np
 import torch
 
 from rewardhub.credit.base import Floats
+from rewardhub.rollout.sampler import Sample
 from rewardhub.train.recipe import Average, TrainSettings
-from rewardhub.train.sampler import Sample
 
 
 @dataclass

@@ -15,8 +15,8 @@ from accelerate import Accelerator, DistributedDataParallelKwargs, InitProcessGr
 from pydantic import Field
 from transformers.integrations import unset_hf_deepspeed_config
 
-from rewardhub.config import Dtype, Settings
 from rewardhub.errors import InputError, RewardHubError
+from rewardhub.plumbing.config import Dtype, Settings
 
 MicroBatch = TypeVar("MicroBatch")
 

@@ -7,8 +7,9 @@ from collections.abc import Iterator, Sequence
 from rewardhub.data.problems import read_problems
 from rewardhub.data.records import sample
 from rewardhub.errors import InputError
-from rewardhub.train.policy import Policy
-from rewardhub.train.recipe import DISTILL, Recipe
+from rewardhub.rewards.settings import DISTILL
+from rewardhub.rollout.policy import Policy
+from rewardhub.train.recipe import Recipe
 from rewardhub.types import Group
 
 log = logging.getLogger(__name__)

@@ -1,31 +1,17 @@
 """A GRPO run's settings. Everything that defines the reward source is in one section."""
 
-from pathlib import Path
-from typing import Any, Literal, Self
+from typing import Literal, Self
 
 from pydantic import Field, model_validator
 
-from rewardhub.config import Settings
-from rewardhub.credit import make_rule, plugin_rule
+from rewardhub.credit import make_rule
 from rewardhub.data.records import FieldName
-from rewardhub.plugins import RULE_GROUP, code_version, find_plugin
-from rewardhub.server.config import ServerConfig
-from rewardhub.steps import Splitter
+from rewardhub.plumbing.config import Settings
+from rewardhub.rewards.settings import DISTILL, RewardSettings
+from rewardhub.rollout.settings import PolicySettings, SamplingSettings
 from rewardhub.train.optimize import OptimizerSettings
-from rewardhub.types import Aggregation
 
 Average = Literal["token", "sequence"]
-
-# The two rules that learn from a teacher instead of a scorer.
-DISTILL, DISTILL_ON_POLICY = "distill", "distill-on-policy"
-
-
-class PolicySettings(Settings):
-    model: str
-    system_prompt: str | None = None
-    prompt: str = Field("{problem}", pattern=r"\{problem\}")  # only that placeholder is replaced
-    chat: bool | None = None  # use the chat template; by default, if the tokenizer has one
-    chat_options: dict[str, Any] = Field(default_factory=dict)  # for the template, such as enable_thinking
 
 
 class DataSettings(Settings):
@@ -33,80 +19,6 @@ class DataSettings(Settings):
     eval: str | None = None  # without it, `eval.problems` training problems are held out
     columns: dict[FieldName, str] = Field(default_factory=dict)  # of `train`, for fields under other names
     eval_columns: dict[FieldName, str] = Field(default_factory=dict)
-
-
-class VllmSettings(Settings):
-    url: str = Field(pattern=r"^https?://")  # a server of the policy's model, for this run alone
-    weights_dir: Path | None = None  # where weights are handed over; by default the run's folder
-    max_logprob_gap: float = Field(0.2, gt=0)  # the most that it may differ from the trainer, as a mean over tokens
-    seeded: bool = True  # sends a seed with each request
-    concurrency: int = Field(256, ge=1)  # groups in flight for each process
-    timeout: float = Field(3600.0, gt=0)  # seconds for one group
-
-
-class SamplingSettings(Settings):
-    problems: int = Field(ge=1)  # a step, over all processes
-    group_size: int = Field(ge=2)
-    max_tokens: int = Field(ge=1)
-    prefix: bool = False  # rollouts are meant to be cut at `max_tokens`, as in RLPIR
-    temperature: float = Field(1.0, gt=0)
-    batch_size: int = Field(64, ge=1)  # sequences generated at once
-    vllm: VllmSettings | None = None  # samples there instead of with transformers
-
-
-class RewardSettings(Settings):
-    scorer: str | None = None
-    rule: str = "outcome"
-    options: dict[str, Any] = Field(default_factory=dict)  # the rule's
-    rule_version: str | None = None  # filled in for a plugin, so that a run does not go on under an edited rule
-    verifier: str = "math"  # gives the outcomes and the accuracy; "none" for data without answers
-    teacher: str | None = None  # the model for on-policy distillation
-    splitter: Splitter | None = None
-    aggregation: Aggregation | None = None
-    server: str | None = None  # HOST:PORT; without it, `scorers` are served from this process
-    scorers: dict[str, dict[str, Any]] = Field(default_factory=dict)
-    cache: Path | None = None  # of that server
-    cache_mb: float = Field(1024, gt=0)
-    timeout: float = Field(3600.0, gt=0)  # seconds for one group
-    patience: float = Field(900.0, ge=0)  # seconds to wait for a server that has gone
-    max_failure_rate: float = Field(0.5, ge=0, le=1)
-
-    @model_validator(mode="before")
-    @classmethod
-    def _note_the_rules_version(cls, table: Any) -> Any:
-        rule = table.get("rule") if isinstance(table, dict) else None
-        if isinstance(rule, str) and find_plugin(RULE_GROUP, rule, (DISTILL, DISTILL_ON_POLICY)):
-            return {"rule_version": code_version(plugin_rule(rule))} | table
-        return table
-
-    @model_validator(mode="after")
-    def _check_names(self) -> Self:
-        if bool(self.teacher) != (self.rule == DISTILL_ON_POLICY):
-            raise ValueError(f"teacher and the rule {DISTILL_ON_POLICY} go together")
-        if self.server and self.cache:
-            raise ValueError("cache is for a server in this process: give --cache to `rewardhub serve` instead")
-        if not self.distils:
-            make_rule(self.rule, self.options)
-            if not self.scorer:
-                raise ValueError("scorer: Field required")
-        elif self.scorer or self.options or not self.verifier_name:
-            raise ValueError(f"the rule {self.rule} takes no scorer and no options, and needs a verifier for metrics")
-        return self
-
-    @property
-    def distils(self) -> bool:
-        return self.rule in (DISTILL, DISTILL_ON_POLICY)
-
-    @property
-    def scorer_name(self) -> str:
-        return self.scorer or self.verifier
-
-    @property
-    def verifier_name(self) -> str | None:
-        return None if self.verifier == "none" else self.verifier
-
-    def server_config(self) -> ServerConfig:
-        return ServerConfig.model_construct(scorers=self.scorers, cache=self.cache, cache_mb=self.cache_mb)
 
 
 class TrainSettings(OptimizerSettings):

@@ -13,12 +13,14 @@ from accelerate import Accelerator
 from accelerate.utils import gather_object
 
 from rewardhub.errors import RewardHubError
+from rewardhub.models.lora import casting_frozen_weights_once
+from rewardhub.rewards.settings import DISTILL
+from rewardhub.rewards.source import RewardedGroup, Rewards, RewardSource, excess_of_failures
+from rewardhub.rollout.policy import Policy
+from rewardhub.rollout.sampler import Sample, SampledGroups
+from rewardhub.rollout.settings import SamplingSettings
 from rewardhub.rpc.client import ServerError
-from rewardhub.source import RewardedGroup, Rewards, RewardSource, excess_of_failures
-from rewardhub.train.lora import casting_frozen_weights_once
-from rewardhub.train.policy import Policy
-from rewardhub.train.recipe import DISTILL, Recipe, SamplingSettings
-from rewardhub.train.sampler import Sample, SampledGroups
+from rewardhub.train.recipe import Recipe
 from rewardhub.train.signal import Signal, reward
 from rewardhub.train.vllm_sync import SyncedVllm
 from rewardhub.types import Group, outcome_of

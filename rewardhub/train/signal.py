@@ -11,14 +11,14 @@ from transformers import AutoModelForCausalLM
 
 from rewardhub.credit.base import Floats
 from rewardhub.errors import InputError
-from rewardhub.pretrained import best_device, load_network, load_tokenizer
+from rewardhub.models.loading import best_device, load_network, load_tokenizer
+from rewardhub.rewards.source import RewardedGroup, Rewards, RewardSource
+from rewardhub.rollout.policy import Policy
+from rewardhub.rollout.sampler import Sample
 from rewardhub.rpc.client import Client
 from rewardhub.server import connect
-from rewardhub.source import RewardedGroup, Rewards, RewardSource
 from rewardhub.train.logprobs import Logprobs
-from rewardhub.train.policy import Policy
 from rewardhub.train.recipe import Recipe
-from rewardhub.train.sampler import Sample
 from rewardhub.types import Group, Kind, Usage
 
 _LOWEST_LOGPROB = -10.0

@@ -10,11 +10,12 @@ from tempfile import TemporaryDirectory
 from accelerate import Accelerator
 
 from rewardhub.errors import InputError, RewardHubError
+from rewardhub.rollout.policy import Policy
+from rewardhub.rollout.sampler import Sample
+from rewardhub.rollout.vllm.client import VllmSampler
+from rewardhub.rollout.vllm.settings import VllmSettings
 from rewardhub.train.learner import Learner
-from rewardhub.train.policy import Policy
-from rewardhub.train.recipe import Recipe, VllmSettings
-from rewardhub.train.sampler import Sample
-from rewardhub.train.vllm import VllmSampler
+from rewardhub.train.recipe import Recipe
 from rewardhub.types import Group
 
 _PROBE_TOKENS = 64

@@ -3,10 +3,10 @@ from urllib.parse import urlsplit
 
 from pydantic import Field, model_validator
 
-from rewardhub.config import Settings
+from rewardhub.plumbing.config import Settings
 from rewardhub.scorers.base import Scorer, ScorerConfig
 from rewardhub.scorers.cache import Cache
-from rewardhub.steps import Splitter
+from rewardhub.text.steps import Splitter
 
 Domain = Literal["math", "code"]
 

@@ -5,8 +5,8 @@ from typing import Any
 
 from huggingface_hub import ModelCardData
 
-from rewardhub.output import markdown_table
-from rewardhub.prm.format import FORMAT_FILE, InputFormat
+from rewardhub.models.prm.format import FORMAT_FILE, InputFormat
+from rewardhub.plumbing.output import markdown_table
 from rewardhub.train.prm.data import Data
 from rewardhub.train.prm.recipe import PrmRecipe
 

@@ -12,9 +12,9 @@ from rewardhub.data.problems import problem_of
 from rewardhub.data.records import read_records
 from rewardhub.data.step_labels import DEFAULT_SPLITTER, Labels, RatedStep, read_labels
 from rewardhub.errors import InputError
-from rewardhub.prm.format import CLASSES
-from rewardhub.prm.model import Prm
-from rewardhub.prm.packing import Pack, TokenPath, token_count
+from rewardhub.models.packing import Pack, TokenPath, token_count
+from rewardhub.models.prm.format import CLASSES
+from rewardhub.models.prm.model import Prm
 from rewardhub.train.prm.recipe import PrmRecipe
 
 log = logging.getLogger(__name__)

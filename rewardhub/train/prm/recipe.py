@@ -4,7 +4,7 @@ from typing import Self
 
 from pydantic import Field, PositiveFloat, model_validator
 
-from rewardhub.steps import Splitter
+from rewardhub.text.steps import Splitter
 from rewardhub.train.optimize import OptimizerSettings
 
 

@@ -11,18 +11,18 @@ import torch
 from torch.nn.functional import cross_entropy
 
 from rewardhub.errors import InputError
-from rewardhub.pretrained import revision_of
-from rewardhub.prm.format import CLASSES
-from rewardhub.prm.model import Prm
-from rewardhub.prm.packing import Pack
-from rewardhub.train.lora import add_lora, merged_weights
+from rewardhub.models.loading import revision_of
+from rewardhub.models.lora import add_lora, merged_weights
+from rewardhub.models.packing import Pack
+from rewardhub.models.prm.format import CLASSES
+from rewardhub.models.prm.model import Prm
+from rewardhub.models.recompute import recompute_layers
+from rewardhub.runs.folder import check_out, recorded_setting, run_folder
 from rewardhub.train.optimize import Optimizer, start_accelerator
 from rewardhub.train.prm.card import model_card
 from rewardhub.train.prm.data import Data, Mixture, RatedPack
 from rewardhub.train.prm.recipe import PrmRecipe
 from rewardhub.train.prm.validation import FEWEST, HeldOut, Readings
-from rewardhub.train.recompute import recompute_layers
-from rewardhub.train.run_folder import check_out, recorded_setting, run_folder
 
 log = logging.getLogger(__name__)
 

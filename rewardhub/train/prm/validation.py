@@ -16,7 +16,7 @@ from torch.nn.functional import cross_entropy
 
 from rewardhub.credit.base import Floats
 from rewardhub.data.step_labels import Labels, RatedStep
-from rewardhub.prm.model import Prm
+from rewardhub.models.prm.model import Prm
 from rewardhub.train.prm.data import encoded, target_of
 from rewardhub.train.prm.recipe import PrmRecipe
 from rewardhub.types import Aggregation

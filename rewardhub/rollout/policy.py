@@ -6,11 +6,12 @@ from pathlib import Path
 from transformers import AutoModelForCausalLM, GenerationConfig
 
 from rewardhub.errors import InputError
-from rewardhub.pretrained import end_token_ids, load_config, load_network, load_tokenizer, stated_window
-from rewardhub.train.lora import merged_weights
-from rewardhub.train.recipe import PolicySettings, SamplingSettings
-from rewardhub.train.sampler import LocalSampler, Sample
-from rewardhub.types import Group, encodable
+from rewardhub.models.loading import end_token_ids, load_config, load_network, load_tokenizer, stated_window
+from rewardhub.models.lora import merged_weights
+from rewardhub.rollout.sampler import LocalSampler, Sample
+from rewardhub.rollout.settings import PolicySettings, SamplingSettings
+from rewardhub.text import encodable
+from rewardhub.types import Group
 
 
 class PolicyText:

@@ -14,13 +14,13 @@ import numpy as np
 from rich.console import Console
 from rich.progress import Progress
 
-from rewardhub.align import Aligner
 from rewardhub.credit.base import Episode, Rule
 from rewardhub.data.results import result_from_json
 from rewardhub.data.rollouts import FORMAT_FIELD, RolloutsFile, SavedGroup
 from rewardhub.errors import InputError
-from rewardhub.output import json_line
+from rewardhub.plumbing.output import json_line
 from rewardhub.rpc.client import Client
+from rewardhub.text.align import Aligner
 from rewardhub.types import (
     Abstention,
     Aggregation,

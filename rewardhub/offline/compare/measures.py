@@ -7,10 +7,9 @@ from collections.abc import Iterator, Sequence
 from fractions import Fraction
 from statistics import fmean
 
+from rewardhub.stats.bootstrap import Observation
 from rewardhub.types import Abstention, FirstMistake, Group, Result, Rollout, StepScores
 from rewardhub.verifiers.answers import final_answer
-
-Observation = tuple[str, float]  # a measure, and one more value to average into it
 
 _PLAIN_NUMBER = re.compile(r"-?\d{1,30}(?:\.\d{1,30}|/[1-9]\d{0,30})?")
 

@@ -9,13 +9,13 @@ from typing import Any, ClassVar
 import torch
 from transformers import AutoModelForCausalLM, AutoModelForTokenClassification
 
-from rewardhub.config import Dtype
 from rewardhub.errors import InputError
-from rewardhub.pretrained import load_config, load_network, load_tokenizer, plain_text
-from rewardhub.prm.classifier import Classifier, require_causal, window_of
-from rewardhub.prm.format import FORMAT_FILE
-from rewardhub.prm.heads import QwenPrm, SkyworkPrm, keep_only_tokens
-from rewardhub.prm.packing import TokenPath
+from rewardhub.models.loading import load_config, load_network, load_tokenizer, plain_text
+from rewardhub.models.packing import TokenPath
+from rewardhub.models.prm.classifier import Classifier, require_causal, window_of
+from rewardhub.models.prm.format import FORMAT_FILE
+from rewardhub.models.prm.heads import QwenPrm, SkyworkPrm, keep_only_tokens
+from rewardhub.plumbing.config import Dtype
 
 # Marks where the problem ends and where each step is read. It is a lone surrogate, which no cleaned text holds.
 _CUT = "\ud800"

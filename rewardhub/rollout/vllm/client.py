@@ -9,8 +9,9 @@ import httpx
 import numpy as np
 
 from rewardhub.errors import InputError, RewardHubError
-from rewardhub.train.recipe import SamplingSettings, VllmSettings
-from rewardhub.train.sampler import Sample, SampledGroups, Sampler
+from rewardhub.rollout.sampler import Sample, SampledGroups, Sampler
+from rewardhub.rollout.settings import SamplingSettings
+from rewardhub.rollout.vllm.settings import VllmSettings
 
 # Whatever the model's own defaults are, sample its whole distribution.
 _UNFILTERED = {"top_p": 1.0, "top_k": 0, "min_p": 0.0, "repetition_penalty": 1.0}

@@ -8,8 +8,8 @@ from collections.abc import Iterator, Sequence
 from statistics import fmean
 from typing import Any
 
-from rewardhub.compare.measures import ballots
-from rewardhub.saved import Groups
+from rewardhub.offline.compare.measures import ballots
+from rewardhub.offline.saved import Groups
 from rewardhub.types import Group, Result
 from rewardhub.verifiers.answers import final_answer
 

@@ -4,13 +4,13 @@ import re
 from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
-from rewardhub.align import steps_at
 from rewardhub.credit import make_rule
 from rewardhub.credit.base import Episode
 from rewardhub.report import charts
 from rewardhub.report.browser import ShownGroup, ShownRollout, View
 from rewardhub.report.document import Block, Figure, Report, Section, Table
 from rewardhub.report.words import interval, leader
+from rewardhub.text.align import steps_at
 from rewardhub.types import Group, GroupResults, Kind, spans_of
 
 _BASELINES = {"random": "a random pick", "majority_vote": "majority vote", "any_correct": "any correct"}

@@ -10,13 +10,13 @@ from transformers import AutoModelForTokenClassification
 from transformers.models.auto.modeling_auto import MODEL_FOR_TOKEN_CLASSIFICATION_MAPPING_NAMES
 from transformers.utils import cached_file
 
-from rewardhub.config import Dtype, validate
 from rewardhub.errors import InputError
-from rewardhub.output import flush_to_disk, write_json
-from rewardhub.pretrained import load_config, load_network, load_tokenizer, loading
-from rewardhub.prm.classifier import Classifier, require_causal, window_of
-from rewardhub.prm.format import CLASSES, FORMAT_FILE, InputFormat
-from rewardhub.prm.packing import TokenPath
+from rewardhub.models.loading import load_config, load_network, load_tokenizer, loading
+from rewardhub.models.packing import TokenPath
+from rewardhub.models.prm.classifier import Classifier, require_causal, window_of
+from rewardhub.models.prm.format import CLASSES, FORMAT_FILE, InputFormat
+from rewardhub.plumbing.config import Dtype, validate
+from rewardhub.plumbing.output import flush_to_disk, write_json
 
 _RULED_OUT_LOGIT = -12.0
 

@@ -5,11 +5,12 @@ from typing import Any, Literal
 
 from pydantic import Field
 
-from rewardhub.config import Settings
 from rewardhub.errors import InputError
-from rewardhub.prm.packing import Segment, TokenPath
-from rewardhub.steps import Splitter
-from rewardhub.types import Aggregation, encodable
+from rewardhub.models.packing import Segment, TokenPath
+from rewardhub.plumbing.config import Settings
+from rewardhub.text import encodable
+from rewardhub.text.steps import Splitter
+from rewardhub.types import Aggregation
 
 FORMAT_FILE = "rewardhub_prm.json"
 CLASSES = ("bad", "neutral", "good")  # PRM800K's rating plus one

@@ -4,7 +4,7 @@ import re
 import tomllib
 from collections.abc import Mapping, Sequence
 from pathlib import Path
-from typing import Any, Literal, TypeVar
+from typing import Annotated, Any, Literal, TypeVar
 
 from pydantic import BaseModel, ConfigDict, ValidationError
 
@@ -12,6 +12,12 @@ from rewardhub.errors import InputError
 
 Dtype = Literal["float32", "bfloat16"]
 Model = TypeVar("Model", bound=BaseModel)
+
+Value = TypeVar("Value")
+
+INCIDENTAL = object()
+# Marks a setting that says where or how fast work is done, or what is kept of it, and not what its result is.
+Incidental = Annotated[Value, INCIDENTAL]
 
 # A quoted name keeps its dots, as in TOML, and so does a scorer's import path.
 _KEY_PART = re.compile(r'"[^"]*"|(?<=scorers\.)[\w.]+:\w+|[^.]+')

@@ -9,14 +9,14 @@ from contextlib import contextmanager, nullcontext
 from dataclasses import dataclass
 from importlib.metadata import version
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, Protocol
 
 from pydantic import BaseModel
 
-from rewardhub.config import flattened, validate
 from rewardhub.data.records import read_records
 from rewardhub.errors import InputError, RewardHubError
-from rewardhub.output import (
+from rewardhub.plumbing.config import flattened, validate
+from rewardhub.plumbing.output import (
     flush_to_disk,
     locked,
     read_versioned_json,
@@ -29,7 +29,6 @@ from rewardhub.output import (
 if TYPE_CHECKING:
     from accelerate import Accelerator
 
-    from rewardhub.train.optimize import Optimizer
 
 log = logging.getLogger(__name__)
 
@@ -43,6 +42,14 @@ _INCIDENTAL = {
     *("cache", "cache_mb", "gradient_checkpointing", "weights_dir", "max_logprob_gap"),
     *("patience", "spending_cap", "million_prompt_tokens", "million_completion_tokens"),
 }
+
+
+class Resumable(Protocol):
+    """A trainer's state, which every process saves and loads together."""
+
+    def save(self, folder: Path) -> None: ...
+
+    def load(self, folder: Path) -> None: ...
 
 
 def decisive(tables: Mapping[str, Any]) -> dict[str, Any]:
@@ -137,7 +144,7 @@ class RunFolder:
             with self.writing(name):
                 write_folder(self._path / name, write)
 
-    def save_state(self, done: int, optimizer: "Optimizer") -> None:
+    def save_state(self, done: int, optimizer: Resumable) -> None:
         """What `resume` needs to go on after `done` steps. It replaces the last state only once it is complete."""
         states = self._path / _STATES
         if done == self.saved_steps():
@@ -155,7 +162,7 @@ class RunFolder:
                     shutil.rmtree(old)
         self._accelerator.wait_for_everyone()
 
-    def resume(self, optimizer: "Optimizer") -> int:
+    def resume(self, optimizer: Resumable) -> int:
         """Go back to the last saved state, or else to the start, and return the steps done by then."""
         done, sizes = self.saved_steps(), {}
         if done:

@@ -15,7 +15,7 @@ from torch.nn.functional import pad, scaled_dot_product_attention
 from transformers import AttentionInterface
 from transformers.integrations.sdpa_attention import sdpa_attention_forward
 
-from rewardhub.prm.packing import Pack
+from rewardhub.models.packing import Pack
 
 TREE_ATTENTION = "rewardhub_tree"
 # Architectures tested to honour this attention and position ids. Others, such as those with ALiBi, a sliding

@@ -8,7 +8,7 @@ from pathlib import Path
 from typing import Any
 
 from rewardhub.errors import InputError
-from rewardhub.types import encodable
+from rewardhub.text import encodable
 
 
 @contextmanager

@@ -8,9 +8,9 @@ import torch
 from transformers.models.auto.modeling_auto import MODEL_FOR_MASKED_LM_MAPPING_NAMES
 
 from rewardhub.errors import InputError
-from rewardhub.pretrained import stated_window
-from rewardhub.prm.attention import TREE_ATTENTION, is_packable, passes
-from rewardhub.prm.packing import Pack, TokenPath, pack_paths
+from rewardhub.models.attention import TREE_ATTENTION, is_packable, passes
+from rewardhub.models.loading import stated_window
+from rewardhub.models.packing import Pack, TokenPath, pack_paths
 
 _DEFAULT_WINDOW = 4096  # for architectures that state none
 

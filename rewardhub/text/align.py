@@ -15,8 +15,8 @@ import numpy as np
 from numpy.typing import NDArray
 
 from rewardhub.errors import InputError
-from rewardhub.steps import Span
-from rewardhub.types import encodable
+from rewardhub.text import encodable
+from rewardhub.text.steps import Span
 
 Indices = NDArray[np.intp]
 

@@ -7,16 +7,15 @@ from dataclasses import asdict, dataclass
 from itertools import chain
 from typing import Any, cast
 
-from rewardhub.compare import measures
-from rewardhub.compare.bootstrap import estimate
-from rewardhub.compare.measures import Observation
-from rewardhub.compare.page import shown_group
 from rewardhub.data.records import sample
 from rewardhub.data.rollouts import SavedGroup
 from rewardhub.errors import InputError
+from rewardhub.offline.compare import measures
+from rewardhub.offline.compare.page import shown_group
+from rewardhub.offline.saved import score_saved
 from rewardhub.report.browser import ShownGroup
 from rewardhub.rpc.client import Client
-from rewardhub.saved import score_saved
+from rewardhub.stats.bootstrap import Observation, estimate
 from rewardhub.types import Abstention, GroupResults, Kind, ScorerInfo, StepScores, outcome_of, work_of
 from rewardhub.verifiers import verifier_for
 

@@ -6,7 +6,7 @@ from dataclasses import dataclass
 import numpy as np
 from numpy.typing import NDArray
 
-from rewardhub.compare.measures import Observation
+Observation = tuple[str, float]  # a measure, and one more value to average into it
 
 RESAMPLES = 2000
 

@@ -9,7 +9,7 @@ import torch
 from transformers import Cache
 
 from rewardhub.errors import InputError, RewardHubError
-from rewardhub.train.recipe import SamplingSettings
+from rewardhub.rollout.settings import SamplingSettings
 
 
 @dataclass(frozen=True)

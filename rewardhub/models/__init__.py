@@ -1,0 +1,1 @@
+"""Running Hugging Face models: loading, packing, attention, log-probabilities, LoRA and PRM formats."""

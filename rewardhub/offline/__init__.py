@@ -1,0 +1,1 @@
+"""Jobs that train nothing: `score`, `advantages`, `compare`, `rerank` and `doctor`."""

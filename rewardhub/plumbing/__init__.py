@@ -1,0 +1,1 @@
+"""Configs, output files and plug-ins: what any program needs."""

@@ -1,0 +1,1 @@
+"""Reward sources, which give each token of a trajectory its advantage."""

@@ -1,0 +1,1 @@
+"""Sampling a policy: the trajectory record, the built-in sampler and vLLM."""

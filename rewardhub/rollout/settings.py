@@ -1,0 +1,26 @@
+"""The settings of a policy and of sampling from it."""
+
+from typing import Any
+
+from pydantic import Field
+
+from rewardhub.plumbing.config import Settings
+from rewardhub.rollout.vllm.settings import VllmSettings
+
+
+class PolicySettings(Settings):
+    model: str
+    system_prompt: str | None = None
+    prompt: str = Field("{problem}", pattern=r"\{problem\}")  # only that placeholder is replaced
+    chat: bool | None = None  # use the chat template; by default, if the tokenizer has one
+    chat_options: dict[str, Any] = Field(default_factory=dict)  # for the template, such as enable_thinking
+
+
+class SamplingSettings(Settings):
+    problems: int = Field(ge=1)  # a step, over all processes
+    group_size: int = Field(ge=2)
+    max_tokens: int = Field(ge=1)
+    prefix: bool = False  # rollouts are meant to be cut at `max_tokens`, as in RLPIR
+    temperature: float = Field(1.0, gt=0)
+    batch_size: int = Field(64, ge=1)  # sequences generated at once
+    vllm: VllmSettings | None = None  # samples there instead of with transformers

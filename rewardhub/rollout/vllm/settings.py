@@ -1,0 +1,16 @@
+"""The settings of sampling through vLLM."""
+
+from pathlib import Path
+
+from pydantic import Field
+
+from rewardhub.plumbing.config import Settings
+
+
+class VllmSettings(Settings):
+    url: str = Field(pattern=r"^https?://")  # a server of the policy's model, for this run alone
+    weights_dir: Path | None = None  # where weights are handed over; by default the run's folder
+    max_logprob_gap: float = Field(0.2, gt=0)  # the most that it may differ from the trainer, as a mean over tokens
+    seeded: bool = True  # sends a seed with each request
+    concurrency: int = Field(256, ge=1)  # groups in flight for each process
+    timeout: float = Field(3600.0, gt=0)  # seconds for one group

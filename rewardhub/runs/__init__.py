@@ -1,0 +1,1 @@
+"""The folders that training writes, and resuming from them."""
