@@ -23,6 +23,7 @@ lint: .venv/installed .venv-protoc/installed
 	$(BIN)/mypy
 	$(BIN)/lint-imports
 	$(BIN)/buf lint protos
+	$(BIN)/buf breaking protos --against tests/released/v1/descriptor.binpb
 	@rm -rf build/stubs && mkdir -p build/stubs
 	$(PROTOC) --python_out=build/stubs --pyi_out=build/stubs --grpc_python_out=build/stubs
 	@diff -r -x '__*' build/stubs/rewardhub/v1 rewardhub/v1 || { echo "The stubs are stale: run make stubs."; exit 1; }
