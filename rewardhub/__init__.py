@@ -6,6 +6,7 @@ from typing import TYPE_CHECKING, Any
 if TYPE_CHECKING:
     from rewardhub.credit.base import Credit, Episode, Rule, rollout_scores, standardize
     from rewardhub.errors import RewardHubError
+    from rewardhub.plumbing.config import Incidental
     from rewardhub.rewards.source import RewardSource
     from rewardhub.rpc.client import AsyncClient, Client
     from rewardhub.scorers.custom import CustomScorer
@@ -20,6 +21,7 @@ __all__ = [
     "Episode",
     "FirstMistake",
     "Group",
+    "Incidental",
     "Kind",
     "Reason",
     "RewardHubError",
@@ -37,6 +39,7 @@ _MODULES = {
     **dict.fromkeys(("AsyncClient", "Client"), "rpc.client"),
     **dict.fromkeys(("Credit", "Episode", "Rule", "rollout_scores", "standardize"), "credit.base"),
     "CustomScorer": "scorers.custom",
+    "Incidental": "plumbing.config",
     "RewardHubError": "errors",
     "RewardSource": "rewards.source",
 }

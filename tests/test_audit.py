@@ -149,7 +149,10 @@ def test_the_prediction_is_spearmans_over_the_arms_that_did_not_change():
         {"a": 0.3, "b": 0.5, "c": 0.4, "d": 0.6, "e": 1},
     )
     audit = {"arms": {n: {"definition": {}, "fidelity": {"value_change": {"value": f}}} for n, f in fidelities.items()}}
-    runs = {name: {0: SimpleNamespace(evaluations=[{"accuracy": value}])} for name, value in accuracies.items()}
+    runs = {
+        name: {0: SimpleNamespace(evaluations=[{"accuracy": value}], record={"recipe": {}})}
+        for name, value in accuracies.items()
+    }
     definitions = {name: {} for name in "abcd"} | {"e": {"reward.rule": "another"}}
     assert prediction(audit, runs, definitions) == {"arms": list("abcd"), "spearman": approx(0.8), "p": approx(1 / 3)}
 

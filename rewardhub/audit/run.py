@@ -16,6 +16,7 @@ from rewardhub.audit.values import StepValues, estimate_values, step_bounds
 from rewardhub.data import records
 from rewardhub.errors import InputError
 from rewardhub.experiment.folder import record_arms
+from rewardhub.experiment.precision import with_recorded_precision
 from rewardhub.experiment.prediction import AUDIT_FILE, AUDIT_VERSION, prediction
 from rewardhub.experiment.recipe import Experiment
 from rewardhub.experiment.summary import finished_runs
@@ -42,6 +43,7 @@ def run_audit(experiment: Experiment, out: Path) -> str:
     """Write audit.json, .md and .html into `out`, and return the finding and its table."""
     if (out / AUDIT_FILE).exists():
         raise InputError(f"{out / AUDIT_FILE} already exists: move it away, or choose another --out")
+    experiment = with_recorded_precision(experiment, out)
     definitions, settings, shared = record_arms(experiment, out), experiment.audit, experiment.shared
     policy = Policy(shared.policy)
     policy.model.to(best_device())

@@ -6,7 +6,11 @@ from typing import Any
 
 from scipy import stats
 
+from rewardhub.experiment.definition import Definition
 from rewardhub.experiment.summary import Runs
+from rewardhub.experiment.upgrade import upgraded
+from rewardhub.plumbing.fingerprint import changed_keys
+from rewardhub.runs.folder import FinishedRun
 
 AUDIT_FILE, AUDIT_VERSION = "audit.json", 1
 _FEWEST_ARMS = 3
@@ -17,7 +21,9 @@ def prediction(audit: Mapping[str, Any], runs: Runs, definitions: Mapping[str, A
     fidelity = {
         name: arm["fidelity"]["value_change"]["value"]
         for name, arm in audit["arms"].items()
-        if name in runs and arm["definition"] == definitions[name] and arm["fidelity"]["value_change"]
+        if name in runs
+        and arm["fidelity"]["value_change"]
+        and _is_the_same(arm["definition"], definitions[name], runs[name])
     }
     accuracy = [fmean(run.evaluations[-1]["accuracy"] for run in runs[name].values()) for name in fidelity]
     if len(fidelity) < _FEWEST_ARMS or len(set(accuracy)) == 1 or len(set(fidelity.values())) == 1:
@@ -27,6 +33,12 @@ def prediction(audit: Mapping[str, Any], runs: Runs, definitions: Mapping[str, A
         stats.rankdata(list(fidelity.values())), stats.rankdata(accuracy), method=stats.PermutationMethod(rng=0)
     )
     return {"arms": list(fidelity), "spearman": float(test.statistic), "p": float(test.pvalue)}
+
+
+def _is_the_same(audited: Definition, trained: Definition, runs: Mapping[int, FinishedRun]) -> bool:
+    """Tell whether an arm was trained as it was audited. Precision may differ, since the two machines may."""
+    recorded = next(iter(runs.values())).record["recipe"]
+    return all(key.endswith(".dtype") for key in changed_keys(upgraded(audited, recorded), trained))
 
 
 def in_words(predicted: Mapping[str, Any]) -> str:

@@ -67,6 +67,7 @@ class Arm:
     recipe: Recipe
     differs: dict[str, Any]  # by dotted key
     seeds: list[int]
+    scorer_table: dict[str, Any]  # as the user gave it, without the defaults that a run fills in
 
     @property
     def source(self) -> str:
@@ -113,7 +114,8 @@ class Experiment:
                 raise InputError(f"{at}: seeds: none is among the experiment's")
             recipe = validate(Recipe, merged(merged(common, table.differs), {"reward": table.model_extra}), at)
             _check_scorers(recipe, at)
-            arms[name] = Arm(recipe, flattened(table.differs), seeds)
+            scorer_table = recipe.reward.scorers.get(recipe.reward.scorer or "", {})
+            arms[name] = Arm(recipe, flattened(table.differs), seeds, scorer_table)
         if unused := own.prices.keys() - {arm.source for arm in arms.values()}:
             raise InputError(f"{where}: prices.{min(unused)}: no arm uses a scorer or teacher of that name")
         verified: dict[str, Any] = {

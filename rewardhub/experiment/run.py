@@ -6,6 +6,7 @@ from pathlib import Path
 from rewardhub.errors import RewardHubError
 from rewardhub.experiment.folder import record_arms
 from rewardhub.experiment.page import experiment_report, first_rollouts
+from rewardhub.experiment.precision import with_recorded_precision
 from rewardhub.experiment.prediction import AUDIT_FILE, AUDIT_VERSION, prediction
 from rewardhub.experiment.recipe import Experiment
 from rewardhub.experiment.runner import run_unfinished
@@ -15,6 +16,7 @@ from rewardhub.plumbing.output import read_versioned_json
 
 def run_experiment(experiment: Experiment, out: Path, workers: int | None, show: Callable[[str], None]) -> None:
     """`show` gets the finding and its table, even if some runs failed."""
+    experiment = with_recorded_precision(experiment, out)
     definitions = record_arms(experiment, out)
     failures = run_unfinished(experiment, out, workers)
     if runs := finished_runs(experiment, out):

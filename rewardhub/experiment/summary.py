@@ -71,7 +71,7 @@ def _arm(experiment: Experiment, name: str, by_seed: Mapping[int, FinishedRun]) 
     return {
         "source": arm.source,
         "scorer": runs[0].record["scorer"],
-        "scorer_settings": reward.scorers.get(reward.scorer or "", {}),
+        "scorer_settings": arm.scorer_table,
         "server": reward.server,
         "rule": reward.rule,
         "settings": reward.options | settings,

@@ -15,6 +15,7 @@ from rewardhub.errors import InputError, RewardHubError
 from rewardhub.label.labeller import Labeller
 from rewardhub.label.settings import LabelSettings
 from rewardhub.models.loading import revision_of
+from rewardhub.plumbing.fingerprint import decisive
 from rewardhub.plumbing.output import json_line, locked
 from rewardhub.rpc.client import Client
 from rewardhub.types import Group
@@ -68,15 +69,15 @@ def write_labels(client: Client, groups: Labelled, settings: LabelSettings, out:
 
 
 def _digest(client: Client, problems: Sequence[Group], settings: LabelSettings) -> str:
-    """Of all that decides the labels."""
-    decisive = [
-        settings.model_dump(exclude={"vllm", "unseeded", "batch_size"}, exclude_defaults=True),
+    """Return a digest of all that decides the labels."""
+    inputs = [
+        decisive(settings),
         settings.judges and client.info(settings.scorer).fingerprint,
         settings.policy and revision_of(settings.policy),
         digest_of(problems),
         [rollout.response for problem in problems for rollout in problem.rollouts],
     ]
-    return hashlib.sha256(json.dumps(decisive).encode()).hexdigest()[:16]
+    return hashlib.sha256(json.dumps(inputs).encode()).hexdigest()[:16]
 
 
 def _resumed(out: Path, head: dict[str, Any]) -> int:

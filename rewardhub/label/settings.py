@@ -4,7 +4,7 @@ from typing import Literal, Self
 
 from pydantic import Field, model_validator
 
-from rewardhub.plumbing.config import Settings
+from rewardhub.plumbing.config import Incidental, Settings
 from rewardhub.text.steps import Splitter
 
 
@@ -17,12 +17,12 @@ class LabelSettings(Settings):
     policy: str | None = None
     prompt: str = "{problem}"
     system_prompt: str | None = None
-    vllm: str | None = None
-    unseeded: bool = False
+    vllm: Incidental[str | None] = None
+    unseeded: Incidental[bool] = False
     continuations: int = Field(8, ge=2)
     max_tokens: int = Field(1024, ge=1)
     temperature: float = Field(1.0, gt=0)
-    batch_size: int = Field(64, ge=1)
+    batch_size: Incidental[int] = Field(64, ge=1)
     soft: bool = False
     search: bool = False
     corruptions: int = Field(1, ge=1)

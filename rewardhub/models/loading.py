@@ -8,6 +8,7 @@ from pathlib import Path
 from typing import Any
 
 from rewardhub.errors import InputError
+from rewardhub.plumbing.config import Dtype
 from rewardhub.text import encodable
 
 
@@ -99,6 +100,11 @@ def best_device() -> str:
     import torch
 
     return "cuda" if torch.cuda.is_available() else "cpu"
+
+
+def default_dtype(device: str | None = None) -> Dtype:
+    """Return the precision to use where none is set: bfloat16 on a CUDA device, and float32 on any other."""
+    return "bfloat16" if (device or best_device()).startswith("cuda") else "float32"
 
 
 def revision_of(model: str) -> str:

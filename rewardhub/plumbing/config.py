@@ -2,9 +2,10 @@
 
 import re
 import tomllib
+from abc import ABC, abstractmethod
 from collections.abc import Mapping, Sequence
 from pathlib import Path
-from typing import Annotated, Any, Literal, TypeVar
+from typing import Annotated, Any, Literal, Self, TypeVar
 
 from pydantic import BaseModel, ConfigDict, ValidationError
 
@@ -19,12 +20,35 @@ INCIDENTAL = object()
 # Marks a setting that says where or how fast work is done, or what is kept of it, and not what its result is.
 Incidental = Annotated[Value, INCIDENTAL]
 
+PER_REPLICA = object()
+# Marks a scorer's setting that may differ between replicas of a server, but may not change during a run.
+PerReplica = Annotated[Value, PER_REPLICA]
+
 # A quoted name keeps its dots, as in TOML, and so does a scorer's import path.
 _KEY_PART = re.compile(r'"[^"]*"|(?<=scorers\.)[\w.]+:\w+|[^.]+')
 
 
 class Settings(BaseModel):
     model_config = ConfigDict(extra="forbid", frozen=True, allow_inf_nan=False)
+
+    def decisive_values(self, replica: bool) -> dict[str, Any]:
+        """Return the values that `decisive` counts beside the fields, or in place of those with the same names.
+
+        A value may hold settings, whose own marks then apply. None leaves the field of that name out.
+        """
+        return {}
+
+
+class RunSettings(Settings, ABC):
+    """Settings that a run records, some of whose defaults depend on the machine."""
+
+    @abstractmethod
+    def resolved(self, recorded: Mapping[str, Any]) -> Self:
+        """Return a copy that states those settings.
+
+        One that the user left open takes its value from `recorded`, the same settings as an earlier run recorded them.
+        If that has none, it takes this machine's default.
+        """
 
 
 def read_config(path: Path | None, overrides: Sequence[str] = ()) -> dict[str, Any]:

@@ -4,7 +4,7 @@ from typing import Any
 
 from pydantic import Field
 
-from rewardhub.plumbing.config import Settings
+from rewardhub.plumbing.config import Incidental, Settings
 from rewardhub.rollout.vllm.settings import VllmSettings
 
 
@@ -22,5 +22,5 @@ class SamplingSettings(Settings):
     max_tokens: int = Field(ge=1)
     prefix: bool = False  # rollouts are meant to be cut at `max_tokens`, as in RLPIR
     temperature: float = Field(1.0, gt=0)
-    batch_size: int = Field(64, ge=1)  # sequences generated at once
+    batch_size: Incidental[int] = Field(64, ge=1)  # sequences generated at once
     vllm: VllmSettings | None = None  # samples there instead of with transformers

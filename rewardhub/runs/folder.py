@@ -9,13 +9,12 @@ from contextlib import contextmanager, nullcontext
 from dataclasses import dataclass
 from importlib.metadata import version
 from pathlib import Path
-from typing import TYPE_CHECKING, Any, Protocol
-
-from pydantic import BaseModel
+from typing import TYPE_CHECKING, Any, Protocol, TypeVar
 
 from rewardhub.data.records import read_records
 from rewardhub.errors import InputError, RewardHubError
-from rewardhub.plumbing.config import flattened, validate
+from rewardhub.plumbing.config import RunSettings, validate
+from rewardhub.plumbing.fingerprint import changed_keys, decisive, dotted
 from rewardhub.plumbing.output import (
     flush_to_disk,
     locked,
@@ -35,13 +34,8 @@ log = logging.getLogger(__name__)
 FORMAT_VERSION = 1
 _RECORD, _SUMMARY, _STATES, _PROGRESS = "run.json", "summary.json", "state", "progress.json"
 _LOGS = ("metrics.jsonl", "eval.jsonl", "validation.jsonl", "rollouts.jsonl", "warnings.jsonl")
-# Settings that say where or how fast a run goes, or what it keeps, but not what it learns.
-_INCIDENTAL = {
-    *("server", "url", "api_key_env", "device", "retries", "concurrency", "workers", "max_failure_rate"),
-    *("micro_batch_size", "trackers", "save_every", "save_final", "logged_groups"),
-    *("cache", "cache_mb", "gradient_checkpointing", "weights_dir", "max_logprob_gap"),
-    *("patience", "spending_cap", "million_prompt_tokens", "million_completion_tokens"),
-}
+
+Recorded = TypeVar("Recorded", bound=RunSettings)
 
 
 class Resumable(Protocol):
@@ -52,15 +46,26 @@ class Resumable(Protocol):
     def load(self, folder: Path) -> None: ...
 
 
-def decisive(tables: Mapping[str, Any]) -> dict[str, Any]:
-    """The settings that decide what a run learns, under dotted keys."""
-    flat = flattened(tables)
-    # A verifier's timeout decides which answers are right. That of a call to a server decides nothing.
-    waits = {"reward.timeout", *(key.removesuffix("url") + "timeout" for key in flat if key.endswith(".url"))}
-    return {key: value for key, value in flat.items() if key.rpartition(".")[2] not in _INCIDENTAL and key not in waits}
+def with_recorded_settings(path: Path, recipe: Recorded, resume: bool) -> Recorded:
+    """Return the recipe as the run is to use and record it, with the defaults that depend on the machine stated.
+
+    A resumed run keeps the values that it began with, so one that began in float32 goes on in float32 on a GPU.
+    """
+    has_begun = resume and (path / _RECORD).exists()
+    return recipe.resolved(read_record(path)["recipe"] if has_begun else {})
 
 
-def check_out(path: Path, recipe: BaseModel, resume: bool) -> dict[str, Any] | None:
+def read_record(path: Path) -> dict[str, Any]:
+    """Return the content of the run.json in the folder `path`."""
+    return read_versioned_json(path / _RECORD, FORMAT_VERSION)
+
+
+def recorded_recipe(recipe_class: type[Recorded], recorded: Mapping[str, Any], where: object) -> Recorded:
+    """Read a recorded recipe through its class, which fills in the settings that a later release adds."""
+    return validate(recipe_class, recorded, where).resolved(recorded)
+
+
+def check_out(path: Path, recipe: RunSettings, resume: bool) -> dict[str, Any] | None:
     """Refuses a folder that holds something else. Returns the summary if the run to resume has finished."""
     if resume and (path / _SUMMARY).exists():  # so that a scheduler can repeat one command until it succeeds
         _require_the_same(path, recipe, {})
@@ -72,25 +77,22 @@ def check_out(path: Path, recipe: BaseModel, resume: bool) -> dict[str, Any] | N
     return None
 
 
-def recorded_setting(path: Path, key: str) -> Any:
-    """None if no run has begun there."""
-    has_begun = (path / _RECORD).exists()
-    return read_versioned_json(path / _RECORD, FORMAT_VERSION)["recipe"].get(key) if has_begun else None
-
-
-def _require_the_same(path: Path, recipe: BaseModel, provenance: Mapping[str, Any]) -> None:
-    stored = read_versioned_json(path / _RECORD, FORMAT_VERSION)
-    # Through the recipe's class, which fills in the settings that a later release adds.
-    was = decisive(validate(type(recipe), stored["recipe"], f"cannot resume {path}").model_dump(mode="json"))
-    now = decisive(recipe.model_dump(mode="json")) | flattened(provenance)
-    was |= flattened({name: stored.get(name) for name in provenance})
-    if changed := sorted(key for key in was.keys() | now.keys() if was.get(key) != now.get(key)):
+def _require_the_same(path: Path, recipe: RunSettings, provenance: Mapping[str, Any]) -> None:
+    """Raise if a decisive setting, or a fact about the models, data or processes, differs from the run's record."""
+    stored = read_record(path)
+    began_with = recorded_recipe(type(recipe), stored["recipe"], f"cannot resume {path}")
+    was, now = dotted(decisive(began_with, defaults=True)), dotted(decisive(recipe, defaults=True))
+    stored_facts = dotted(stored)
+    for key, value in dotted(provenance).items():
+        if key in stored_facts:  # an earlier release may not have recorded it
+            was[key], now[key] = stored_facts[key], value
+    if changed := changed_keys(was, now):
         key = changed[0]
         raise InputError(f"cannot resume {path}: {key} was {was.get(key)}, and now it is {now.get(key)}")
 
 
 @contextmanager
-def run_folder(path: Path, recipe: BaseModel, accelerator: "Accelerator", **provenance: Any) -> Iterator["RunFolder"]:
+def run_folder(path: Path, recipe: RunSettings, accelerator: "Accelerator", **provenance: Any) -> Iterator["RunFolder"]:
     """Starts a run in `path`, or checks that the one there is this one, and holds it against other commands."""
     plugin = accelerator.state.deepspeed_plugin
     provenance |= {"processes": accelerator.num_processes, "zero_stage": plugin.zero_stage if plugin else 0}
@@ -206,7 +208,7 @@ class FinishedRun:
 
     @classmethod
     def read(cls, folder: Path) -> "FinishedRun":
-        record = read_versioned_json(folder / _RECORD, FORMAT_VERSION)
+        record = read_record(folder)
         warnings = _rows(folder / "warnings.jsonl")
         metrics, evaluations = (
             [row.fields for row in read_records(str(folder / name))] for name in ("metrics.jsonl", "eval.jsonl")

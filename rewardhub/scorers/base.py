@@ -2,12 +2,13 @@
 
 import asyncio
 from abc import ABC, abstractmethod
-from collections.abc import Coroutine, Iterable, Sequence
+from collections.abc import Coroutine, Iterable, Mapping, Sequence
 from typing import Any, ClassVar, TypeVar
 
 from pydantic import Field
 
-from rewardhub.plumbing.config import Dtype, Settings
+from rewardhub.models.loading import default_dtype
+from rewardhub.plumbing.config import Dtype, Incidental, PerReplica, Settings
 from rewardhub.scorers.batcher import Batcher
 from rewardhub.scorers.cache import Cache
 from rewardhub.types import Abstention, Group, GroupResults, ScorerInfo
@@ -84,24 +85,43 @@ class BatchedScorer(Scorer):
 class ScorerConfig(Settings):
     """A scorer's table in a server config. Its module imports heavy libraries only when it builds."""
 
-    may_vary: ClassVar[set[str]] = set()  # the settings in which replicas can differ and still give the same scores
-
-    @property
-    def decisive(self) -> dict[str, Any]:
-        """Without defaults, so that a new setting changes no stored fingerprint."""
-        return self.model_dump(mode="json", exclude=self.may_vary, exclude_defaults=True)
+    _type_name: str = ""  # the table's `type`, which the registry sets
 
     @abstractmethod
     def build(self, cache: Cache) -> Scorer: ...
 
+    def decisive_values(self, replica: bool) -> dict[str, Any]:
+        """Count the scorer's type for a run. A fingerprint covers it through what the built scorer says of itself."""
+        return {} if replica else {"type": self._type_name}
+
+    def stated_precisions(self, recorded: Mapping[str, Any] | None) -> dict[str, Any]:
+        """Return the keys to lay over this scorer's table so that it states the precision of each of its models.
+
+        `recorded` is the table in an earlier run's record, whose precisions fill those that this one leaves open.
+        """
+        return {}
+
 
 class ModelConfig(ScorerConfig):
-    may_vary: ClassVar = {"model", "device", "pack_tokens", "batch_size"}  # the revision tells the model
+    model: PerReplica[str]  # a folder or a Hub name; a fingerprint holds its revision instead
+    device: Incidental[str | None] = None  # by default CUDA, if there is one
+    dtype: Dtype | None = None  # `precision` fills in the default, so that checking a config needs no torch
+    pack_tokens: Incidental[int | None] = Field(None, ge=0)  # in one forward pass; at 0, rollouts share none
 
-    model: str  # a folder or a Hub name
-    device: str | None = None  # by default CUDA, if there is one
-    dtype: Dtype = "float32"
-    pack_tokens: int | None = Field(None, ge=0)  # in one forward pass; at 0, rollouts share none
+    @property
+    def precision(self) -> Dtype:
+        """The precision that the model runs in: `dtype`, or else the default for its device."""
+        return self.dtype or default_dtype(self.device)
+
+    def decisive_values(self, replica: bool) -> dict[str, Any]:
+        """Count the resolved precision. A fingerprint leaves float32 out, as the stored ones do."""
+        is_left_out = replica and self.precision == "float32"
+        return super().decisive_values(replica) | {"dtype": None if is_left_out else self.precision}
+
+    def stated_precisions(self, recorded: Mapping[str, Any] | None) -> dict[str, Any]:
+        if self.dtype or recorded is None:
+            return {"dtype": self.precision}
+        return {"dtype": recorded.get("dtype") or "float32"}  # release 0.1.0 did not record its default
 
     def pass_tokens(self, device: str) -> int:
         if self.pack_tokens is not None:

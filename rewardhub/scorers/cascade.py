@@ -22,9 +22,8 @@ class CascadeConfig(ScorerConfig):
         self._parts()
         return self
 
-    @property
-    def decisive(self) -> dict[str, Any]:
-        return {role: part.decisive for role, part in self._parts().items()}
+    def decisive_values(self, replica: bool) -> dict[str, Any]:
+        return super().decisive_values(replica) | self._parts()
 
     def build(self, cache: Cache) -> Scorer:
         return Cascade(**{role: part.build(cache) for role, part in self._parts().items()})

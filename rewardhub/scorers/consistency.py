@@ -9,6 +9,7 @@ from numpy.typing import NDArray
 from pydantic import Field
 
 from rewardhub.models.loading import best_device, revision_of
+from rewardhub.plumbing.config import Incidental, PerReplica
 from rewardhub.scorers.base import BatchedScorer, ModelConfig, Scorer, ScorerConfig
 from rewardhub.scorers.batcher import Batcher
 from rewardhub.scorers.cache import Cache, Entry
@@ -38,8 +39,8 @@ def _against_the_mean(texts: list[str], cosines: NDArray[np.float64]) -> GroupRe
 
 
 class ConsistencyConfig(ModelConfig):
-    model: str = "sentence-transformers/all-MiniLM-L6-v2"
-    batch_size: int | None = Field(None, ge=1)  # a further bound on a pass, in pieces of text
+    model: PerReplica[str] = "sentence-transformers/all-MiniLM-L6-v2"
+    batch_size: Incidental[int | None] = Field(None, ge=1)  # a further bound on a pass, in pieces of text
 
     def build(self, cache: Cache) -> Scorer:
         return EmbeddingScorer(self, cache)
@@ -52,10 +53,10 @@ class EmbeddingScorer(BatchedScorer):
         from rewardhub.scorers.encoder import Encoder
 
         device = config.device or best_device()
-        encoder = Encoder(config.model, config.dtype, device, config.batch_size)
+        encoder = Encoder(config.model, config.precision, device, config.batch_size)
         self.info = ScorerInfo(Kind.SCALAR, config.model, revision_of(config.model), needs_group=True)
         self._batcher, self._cache = Batcher(encoder, config.pass_tokens(device)), cache
-        self._identity = ["consistency", self.info.revision or config.model, config.dtype]
+        self._identity = ["consistency", self.info.revision or config.model, config.precision]
 
     async def score(self, group: Group, alone: bool = False) -> GroupResults:
         texts = [rollout.response for rollout in group.rollouts]

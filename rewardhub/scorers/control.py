@@ -26,9 +26,8 @@ class ControlConfig(ScorerConfig):
         scorer_config("of", table)
         return table
 
-    @property
-    def decisive(self) -> dict[str, Any]:
-        return super().decisive | {"of": scorer_config("of", self.of).decisive}
+    def decisive_values(self, replica: bool) -> dict[str, Any]:
+        return super().decisive_values(replica) | {"of": scorer_config("of", self.of)}
 
     def build(self, cache: Cache) -> Scorer:
         return Control(self, scorer_config("of", self.of).build(cache))

@@ -52,9 +52,9 @@ class CustomScorer(ScorerConfig):
     def score(self, group: Group) -> Sequence[Result] | Awaitable[Sequence[Result]]:
         """One result a rollout. A plain method gets one group at a time, and an `async` one many at once."""
 
-    @property
-    def decisive(self) -> dict[str, Any]:
-        return super().decisive | {"type": import_path(type(self)), "code_version": code_version(type(self))}
+    def decisive_values(self, replica: bool) -> dict[str, Any]:
+        """Count the class's code too, because an edited plugin is another scorer, as a retrained model is."""
+        return {"type": import_path(type(self)), "code_version": code_version(type(self))}
 
     def build(self, cache: Cache) -> Scorer:
         return _Checked(self)

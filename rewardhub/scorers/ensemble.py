@@ -1,6 +1,6 @@
 """The `ensemble` scorer: several PRMs read the same steps, and their scores for each are combined."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from statistics import fmean
 from typing import Any, Literal, Self
 
@@ -40,9 +40,19 @@ class EnsembleConfig(ScorerConfig):
         self._members()
         return self
 
-    @property
-    def decisive(self) -> dict[str, Any]:
-        return super().decisive | {"members": [member.decisive for member in self._members()]}
+    def decisive_values(self, replica: bool) -> dict[str, Any]:
+        return super().decisive_values(replica) | {"members": self._members()}
+
+    def stated_precisions(self, recorded: Mapping[str, Any] | None) -> dict[str, Any]:
+        """State each member's, since setting the ensemble's own `dtype` would change its fingerprint."""
+        if self.dtype:
+            return {}
+        recorded_members = dict(enumerate(recorded.get("members", []))) if recorded else {}
+        members = [
+            self.members[index] | member.stated_precisions(recorded_members.get(index))
+            for index, member in enumerate(self._members())
+        ]
+        return {"members": members}
 
     def build(self, cache: Cache) -> Scorer:
         return Ensemble(self, [member.build(cache) for member in self._members()])

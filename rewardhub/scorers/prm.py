@@ -86,11 +86,11 @@ class PrmScorer(CachingScorer):
         prm: Prm | PublicPrm
         self._threshold = None
         if public:
-            prm = FORMATS[public](name, config.dtype, device, config.separator)
+            prm = FORMATS[public](name, config.precision, device, config.separator)
             kind, splitter, max_tokens, aggregation = Kind.STEP_SCORES, prm.splitter, prm.max_tokens, Aggregation.MIN
             reading = [public, config.separator, prm.tokenizer.chat_template]
         else:
-            prm = Prm.load(name, config.dtype, device)
+            prm = Prm.load(name, config.precision, device)
             kind, reading = Kind.SCALAR if prm.format.outcome_only else Kind.STEP_SCORES, []
             splitter, max_tokens, aggregation = prm.format.splitter, prm.format.max_tokens, prm.format.aggregation
             if config.neutral == "good":  # as when it was picked
@@ -100,7 +100,7 @@ class PrmScorer(CachingScorer):
         self.info = ScorerInfo(kind, name, revision_of(name), config.splitter or splitter, max_tokens)
         self._batcher = Batcher(_StepModel(prm, max_tokens, config.neutral), config.pass_tokens(device))
         self._cache, self._aggregation = cache, config.aggregation or aggregation
-        self._identity = ["prm", self.info.revision or name, config.dtype, config.neutral, *reading]
+        self._identity = ["prm", self.info.revision or name, config.precision, config.neutral, *reading]
 
     async def score(self, group: Group, alone: bool = False) -> GroupResults:
         outputs, usage, cached = await self._outputs([(group.problem, r.steps) for r in group.rollouts], alone)

@@ -29,10 +29,13 @@ DEFAULT_SCORERS = ("math", "code", "consistency", "tfidf")
 def scorer_config(name: str, table: Mapping[str, Any], dtype: Dtype | None = None) -> ScorerConfig:
     """Validate a scorer's table. Its `type` defaults to its name; `dtype`, if given, overrides a model's."""
     options = dict(table)
-    config = _config_of(str(options.pop("type", name)), f"scorers.{name}")
-    if dtype and "dtype" in config.model_fields and not issubclass(config, CustomScorer):
+    type_name = str(options.pop("type", name))
+    config_class = _config_of(type_name, f"scorers.{name}")
+    if dtype and "dtype" in config_class.model_fields and not issubclass(config_class, CustomScorer):
         options["dtype"] = dtype
-    return validate(config, options, f"scorers.{name}")
+    config = validate(config_class, options, f"scorers.{name}")
+    config._type_name = type_name
+    return config
 
 
 def _config_of(scorer_type: str, where: str) -> type[ScorerConfig]:

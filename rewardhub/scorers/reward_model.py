@@ -26,11 +26,11 @@ class RewardModelScorer(CachingScorer):
         from rewardhub.scorers.sequence_classifier import SequenceClassifier
 
         device = config.device or best_device()
-        model = SequenceClassifier(config.model, config.dtype, device, config.template, config.label)
+        model = SequenceClassifier(config.model, config.precision, device, config.template, config.label)
         self.info = ScorerInfo(Kind.SCALAR, config.model, revision_of(config.model), max_tokens=model.max_tokens)
         self._batcher, self._cache = Batcher(model, config.pass_tokens(device)), cache
         reading = config.template or model.tokenizer.chat_template
-        self._identity = ["reward-model", self.info.revision or config.model, config.dtype, reading, config.label]
+        self._identity = ["reward-model", self.info.revision or config.model, config.precision, reading, config.label]
 
     async def score(self, group: Group, alone: bool = False) -> GroupResults:
         outputs, usage, cached = await self._outputs([(group.problem, r.response) for r in group.rollouts], alone)

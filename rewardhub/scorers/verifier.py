@@ -3,10 +3,10 @@
 import asyncio
 import os
 from importlib.metadata import version
-from typing import ClassVar
 
 from pydantic import Field
 
+from rewardhub.plumbing.config import Incidental, PerReplica
 from rewardhub.scorers.base import Scorer, ScorerConfig, fault_in, together
 from rewardhub.scorers.cache import Cache
 from rewardhub.types import Group, GroupResults, Kind, Result, Rollout, Scalar, ScorerInfo
@@ -42,10 +42,8 @@ class VerifierScorer(Scorer):
 
 
 class _VerifierConfig(ScorerConfig):
-    may_vary: ClassVar = {"workers", "timeout"}
-
-    workers: int = Field(min(os.cpu_count() or 1, 8), ge=1)
-    timeout: float = Field(5.0, gt=0)  # seconds for one answer, or one test
+    workers: Incidental[int] = Field(min(os.cpu_count() or 1, 8), ge=1)
+    timeout: PerReplica[float] = Field(5.0, gt=0)  # seconds for one answer, or one test
 
 
 class MathConfig(_VerifierConfig):

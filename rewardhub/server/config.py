@@ -12,6 +12,7 @@ from pydantic import Field, model_validator
 
 from rewardhub.errors import RewardHubError, naming_missing_extras
 from rewardhub.plumbing.config import Dtype, Settings
+from rewardhub.plumbing.fingerprint import decisive
 from rewardhub.scorers.base import Scorer
 from rewardhub.scorers.cache import Cache
 from rewardhub.scorers.registry import DEFAULT_SCORERS, check_named, scorer_config
@@ -85,7 +86,7 @@ class ServerConfig(Settings):
         with naming_missing_extras():
             config = scorer_config(name, self.scorers.get(name, {}), self.dtype)
             scorer = config.build(cache)
-        info = scorer.info
-        identity = json.dumps([info.kind, info.revision or info.model, info.splitter, config.decisive], sort_keys=True)
+        info, settings = scorer.info, decisive(config, replica=True)
+        identity = json.dumps([info.kind, info.revision or info.model, info.splitter, settings], sort_keys=True)
         scorer.info = replace(info, fingerprint=hashlib.sha256(identity.encode()).hexdigest()[:16])
         return scorer

@@ -20,7 +20,7 @@ from rewardhub.models.loading import revision_of
 from rewardhub.rewards.source import RewardedGroup, Rewards, RewardSource, excess_of_failures
 from rewardhub.rollout.policy import Policy
 from rewardhub.rpc.client import ServerError
-from rewardhub.runs.folder import check_out, run_folder
+from rewardhub.runs.folder import check_out, run_folder, with_recorded_settings
 from rewardhub.train.learner import Learner
 from rewardhub.train.optimize import start_accelerator
 from rewardhub.train.problems import shuffled_forever, training_and_held_out
@@ -41,6 +41,7 @@ _FIRST_GROUPS = 8
 
 def train(recipe: Recipe, out: Path, resume: bool = False) -> list[dict[str, float]]:
     """Run the recipe into the folder `out`, and return its evaluations."""
+    recipe = with_recorded_settings(out, recipe, resume)
     if summary := check_out(out, recipe, resume):
         return summary["evaluations"]
     accelerator = start_accelerator(recipe.train.trackers, out)

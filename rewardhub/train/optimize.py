@@ -3,12 +3,12 @@
 import copy
 import math
 import os
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from contextlib import AbstractContextManager, nullcontext
 from datetime import timedelta
 from importlib import import_module
 from pathlib import Path
-from typing import Any, TypeVar
+from typing import Any, Self, TypeVar
 
 import torch
 from accelerate import Accelerator, DistributedDataParallelKwargs, InitProcessGroupKwargs
@@ -16,19 +16,29 @@ from pydantic import Field
 from transformers.integrations import unset_hf_deepspeed_config
 
 from rewardhub.errors import InputError, RewardHubError
-from rewardhub.plumbing.config import Dtype, Settings
+from rewardhub.models.loading import default_dtype
+from rewardhub.plumbing.config import Dtype, Incidental, RunSettings
 
 MicroBatch = TypeVar("MicroBatch")
 
 
-class OptimizerSettings(Settings):
+class OptimizerSettings(RunSettings):
     learning_rate: float = Field(gt=0)
     weight_decay: float = Field(0.0, ge=0)
     max_grad_norm: float = Field(1.0, gt=0)
-    dtype: Dtype = "float32"  # of the arithmetic; weights stay float32, or AdamW's small updates would round away
+    # Of the arithmetic; weights stay float32, or AdamW's small updates would round away.
+    dtype: Dtype = Field(default_factory=default_dtype)
     lora_rank: int = Field(0, ge=0)  # 0 trains the weights themselves
-    gradient_checkpointing: bool = False
-    save_every: int = Field(0, ge=0)  # 0 saves only at the end
+    gradient_checkpointing: Incidental[bool] = False
+    save_every: Incidental[int] = Field(0, ge=0)  # 0 saves only at the end
+
+    def resolved(self, recorded: Mapping[str, Any]) -> Self:
+        dtype = self.dtype if "dtype" in self.model_fields_set else recorded.get("dtype", self.dtype)
+        return self.model_copy(update={"dtype": dtype})
+
+    def decisive_values(self, replica: bool) -> dict[str, Any]:
+        """Count the precision even at its default, since that depends on the machine."""
+        return {"dtype": self.dtype}
 
     def autocast(self, device: torch.device) -> AbstractContextManager[Any]:
         return torch.autocast(device.type, torch.bfloat16, enabled=self.dtype == "bfloat16")

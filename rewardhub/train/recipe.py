@@ -1,12 +1,13 @@
 """A GRPO run's settings. Everything that defines the reward source is in one section."""
 
-from typing import Literal, Self
+from collections.abc import Mapping
+from typing import Any, Literal, Self
 
 from pydantic import Field, model_validator
 
 from rewardhub.credit import make_rule
 from rewardhub.data.records import FieldName
-from rewardhub.plumbing.config import Settings
+from rewardhub.plumbing.config import Incidental, RunSettings, Settings
 from rewardhub.rewards.settings import DISTILL, RewardSettings
 from rewardhub.rollout.settings import PolicySettings, SamplingSettings
 from rewardhub.train.optimize import OptimizerSettings
@@ -30,10 +31,10 @@ class TrainSettings(OptimizerSettings):
     importance_cap: float = Field(2.0, ge=1)  # on the weight that corrects for vLLM's probabilities
     epochs: int = Field(1, ge=1)  # passes over each step's rollouts
     minibatches: int = Field(1, ge=1)  # updates in each pass
-    micro_batch_size: int = Field(4, ge=1)  # sequences in one forward pass; does not change the gradient
-    save_final: bool = True
-    trackers: list[Literal["tensorboard", "wandb"]] = Field(default_factory=list)
-    logged_groups: int = Field(1, ge=0)  # written to rollouts.jsonl each step
+    micro_batch_size: Incidental[int] = Field(4, ge=1)  # sequences in one forward pass; does not change the gradient
+    save_final: Incidental[bool] = True
+    trackers: Incidental[list[Literal["tensorboard", "wandb"]]] = Field(default_factory=list)
+    logged_groups: Incidental[int] = Field(1, ge=0)  # written to rollouts.jsonl each step
 
 
 class EvalSettings(Settings):
@@ -42,11 +43,11 @@ class EvalSettings(Settings):
     samples: int = Field(1, ge=1)
     temperature: float = Field(0.0, ge=0)  # 0 is greedy
     max_tokens: int | None = Field(None, ge=1)  # by default as in sampling
-    batch_size: int | None = Field(None, ge=1)  # by default what fits in the memory that sampling takes
+    batch_size: Incidental[int | None] = Field(None, ge=1)  # by default what fits in the memory that sampling takes
     verifier: str | None = None  # by default the reward's
 
 
-class Recipe(Settings):
+class Recipe(RunSettings):
     seed: int = Field(0, ge=0)
     policy: PolicySettings
     data: DataSettings
@@ -54,6 +55,16 @@ class Recipe(Settings):
     reward: RewardSettings
     train: TrainSettings
     eval: EvalSettings = EvalSettings()
+
+    def resolved(self, recorded: Mapping[str, Any]) -> Self:
+        train = self.train.resolved(recorded.get("train", {}))
+        reward = self.reward.with_precisions(self.scorer_names, _recorded_scorers(recorded))
+        return self.model_copy(update={"train": train, "reward": reward})
+
+    def decisive_values(self, replica: bool) -> dict[str, Any]:
+        """Count just the scorers that the run calls, whether or not they have a table."""
+        called = {name: self.reward.scorers.get(name, {}) for name in self.scorer_names}
+        return {"reward": self.reward.model_copy(update={"scorers": called})}
 
     @property
     def eval_verifier(self) -> str:
@@ -91,3 +102,12 @@ class Recipe(Settings):
         if self.eval.problems and self.eval_verifier == "none":
             raise ValueError("evaluation needs a verifier: name one in eval.verifier, or set eval.problems = 0")
         return self
+
+
+def _recorded_scorers(recorded: Mapping[str, Any]) -> dict[str, Any]:
+    """Return the tables of a recorded run's scorers. One that the run called without a table gets an empty one."""
+    reward = recorded.get("reward", {})
+    tables = dict(reward.get("scorers", {}))
+    if reward.get("scorer"):
+        tables.setdefault(reward["scorer"], {})
+    return tables

@@ -4,13 +4,14 @@ from pathlib import Path
 
 from pydantic import Field
 
-from rewardhub.plumbing.config import Settings
+from rewardhub.plumbing.config import Incidental, Settings
 
 
 class VllmSettings(Settings):
-    url: str = Field(pattern=r"^https?://")  # a server of the policy's model, for this run alone
-    weights_dir: Path | None = None  # where weights are handed over; by default the run's folder
-    max_logprob_gap: float = Field(0.2, gt=0)  # the most that it may differ from the trainer, as a mean over tokens
+    url: Incidental[str] = Field(pattern=r"^https?://")  # a server of the policy's model, for this run alone
+    weights_dir: Incidental[Path | None] = None  # where weights are handed over; by default the run's folder
+    # The most that it may differ from the trainer, as a mean over tokens.
+    max_logprob_gap: Incidental[float] = Field(0.2, gt=0)
     seeded: bool = True  # sends a seed with each request
-    concurrency: int = Field(256, ge=1)  # groups in flight for each process
-    timeout: float = Field(3600.0, gt=0)  # seconds for one group
+    concurrency: Incidental[int] = Field(256, ge=1)  # groups in flight for each process
+    timeout: Incidental[float] = Field(3600.0, gt=0)  # seconds for one group

@@ -1,9 +1,9 @@
-from typing import Any, ClassVar, Literal, Self
+from typing import Any, Literal, Self
 from urllib.parse import urlsplit
 
 from pydantic import Field, model_validator
 
-from rewardhub.plumbing.config import Settings
+from rewardhub.plumbing.config import Incidental, Settings
 from rewardhub.scorers.base import Scorer, ScorerConfig
 from rewardhub.scorers.cache import Cache
 from rewardhub.text.steps import Splitter
@@ -27,13 +27,11 @@ class TokenPrice(Settings):
 
 
 class JudgeConfig(ScorerConfig):
-    may_vary: ClassVar = {"url", "api_key_env", "concurrency", "timeout", "retries", "price", "spending_cap"}
-
-    url: str = Field(pattern=r"^https?://")  # an OpenAI-compatible API, such as http://127.0.0.1:8000/v1
+    url: Incidental[str] = Field(pattern=r"^https?://")  # an OpenAI-compatible API, such as http://127.0.0.1:8000/v1
     model: str
     revision: str = ""  # any label; change it when the endpoint's model changes under the same name
     # Not OPENAI_API_KEY by default, which would hand that key to whatever `url` names.
-    api_key_env: str = "REWARDHUB_JUDGE_API_KEY"
+    api_key_env: Incidental[str] = "REWARDHUB_JUDGE_API_KEY"
     domain: Domain = "math"
     reference: Literal["verified", "dataset", "unchecked", "none"] = "verified"
     splitter: Splitter | None = None  # by default sentences for math, lines for code
@@ -42,14 +40,14 @@ class JudgeConfig(ScorerConfig):
     seed: int | None = None
     constrain_output: bool = True  # ask for the verdict's JSON schema, unless the endpoint refuses that
     max_field_chars: int | None = Field(None, gt=0)  # a bound on that schema's texts, for a judge that rambles
-    concurrency: int = Field(32, ge=1)
-    timeout: float = Field(300.0, gt=0)  # seconds for one request
-    retries: int = Field(3, ge=0)  # after a lost connection, a timeout, a 429 or a 5xx
+    concurrency: Incidental[int] = Field(32, ge=1)
+    timeout: Incidental[float] = Field(300.0, gt=0)  # seconds for one request
+    retries: Incidental[int] = Field(3, ge=0)  # after a lost connection, a timeout, a 429 or a 5xx
     verdict_retries: int = Field(1, ge=0)  # after an unreadable verdict
     extra_body: dict[str, Any] = Field(default_factory=dict)  # merged into every request
     votes: int = Field(1, ge=1)  # verdicts sampled for each rollout
-    price: TokenPrice = TokenPrice()
-    spending_cap: float | None = Field(None, gt=0)  # in the price's currency, from the server's start
+    price: Incidental[TokenPrice] = TokenPrice()
+    spending_cap: Incidental[float | None] = Field(None, gt=0)  # in the price's currency, from the server's start
 
     @model_validator(mode="after")
     def _check_together(self) -> Self:

@@ -1,6 +1,7 @@
 """The settings of `train-prm`."""
 
-from typing import Self
+from collections.abc import Mapping
+from typing import Any, Self
 
 from pydantic import Field, PositiveFloat, model_validator
 
@@ -27,6 +28,10 @@ class PrmRecipe(OptimizerSettings):
     layers: int | None = Field(None, gt=0)  # keep only the base's first layers
     frozen_layers: int = Field(0, ge=0)  # leave the first layers, and the embeddings, as they are
     seed: int = 0
+
+    def resolved(self, recorded: Mapping[str, Any]) -> Self:
+        """Also keep the splitter, since a run's record may name one that its command left to the default."""
+        return super().resolved(recorded).model_copy(update={"splitter": self.splitter or recorded.get("splitter")})
 
     @model_validator(mode="after")
     def _one_weight_a_data_set(self) -> Self:

@@ -17,7 +17,7 @@ from rewardhub.models.packing import Pack
 from rewardhub.models.prm.format import CLASSES
 from rewardhub.models.prm.model import Prm
 from rewardhub.models.recompute import recompute_layers
-from rewardhub.runs.folder import check_out, recorded_setting, run_folder
+from rewardhub.runs.folder import check_out, run_folder, with_recorded_settings
 from rewardhub.train.optimize import Optimizer, start_accelerator
 from rewardhub.train.prm.card import model_card
 from rewardhub.train.prm.data import Data, Mixture, RatedPack
@@ -31,8 +31,7 @@ _SECONDS_BETWEEN_REPORTS = 20
 
 def train_prm(recipe: PrmRecipe, out: Path, resume: bool = False) -> dict[str, Any]:
     """Write a checkpoint into `out`, and return its measures on the validation and test steps."""
-    if resume and not recipe.splitter:  # a run's record may name one that its command left to the default
-        recipe = recipe.model_copy(update={"splitter": recorded_setting(out, "splitter")})
+    recipe = with_recorded_settings(out, recipe, resume)
     if finished := check_out(out, recipe, resume):
         return finished
     started = time.monotonic()
