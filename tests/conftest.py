@@ -37,6 +37,14 @@ def pytest_collection_modifyitems(items):
         item.add_marker(pytest.mark.xdist_group("experiment" if "experiment" in item.fixturenames else item.path.stem))
 
 
+@pytest.fixture(scope="session", autouse=True)
+def own_cache_directory(tmp_path_factory):
+    """Keeps the tests, and the processes that they start, from writing to the user's cache directory."""
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setenv("REWARDHUB_CACHE_DIR", str(tmp_path_factory.mktemp("cache")))
+        yield
+
+
 @pytest.fixture(scope="session")
 def data():
     if "REWARDHUB_TEST_DATA" not in os.environ:

@@ -8,6 +8,7 @@ from pathlib import Path
 from typing import Any
 
 from rewardhub.errors import InputError
+from rewardhub.models.file_hashes import file_hash
 from rewardhub.plumbing.config import Dtype
 from rewardhub.text import encodable
 
@@ -117,6 +118,5 @@ def revision_of(model: str) -> str:
     digest = hashlib.sha256()
     files = [*Path(model).iterdir(), *Path(model).glob("[0-9]_*/*")]  # with a sentence encoder's modules
     for path in sorted(path for path in files if path.suffix in (".safetensors", ".bin", ".json")):
-        with path.open("rb") as file:
-            digest.update(hashlib.file_digest(file, "sha256").digest())
+        digest.update(file_hash(path))
     return f"sha256:{digest.hexdigest()[:16]}"
