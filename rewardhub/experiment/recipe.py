@@ -9,7 +9,7 @@ from pydantic import ConfigDict, Field, StringConstraints, model_validator
 from rewardhub.errors import InputError
 from rewardhub.plumbing.config import Settings, flattened, merged, validate
 from rewardhub.rewards.settings import RewardSettings
-from rewardhub.scorers.judge.config import TokenPrice
+from rewardhub.scorers.judge.settings import TokenPrice
 from rewardhub.scorers.registry import check_named
 from rewardhub.server.config import ServerConfig
 from rewardhub.text.steps import Splitter

@@ -18,7 +18,7 @@ _CONFIG_OF_TYPE = {
     "prm": "rewardhub.scorers.prm:PrmConfig",
     "ensemble": "rewardhub.scorers.ensemble:EnsembleConfig",
     "reward-model": "rewardhub.scorers.reward_model:RewardModelConfig",
-    "judge": "rewardhub.scorers.judge:JudgeConfig",
+    "judge": "rewardhub.scorers.judge.config:JudgeConfig",
     "cascade": "rewardhub.scorers.cascade:CascadeConfig",
     "control": "rewardhub.scorers.control:ControlConfig",
     "lab-judge": "rewardhub.lab.judge:ExactJudgeConfig",

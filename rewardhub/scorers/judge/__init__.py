@@ -1,5 +1,1 @@
 """The `judge` scorer: an LLM solves the problem, then finds each rollout's first mistake (Cliff's two stages)."""
-
-from rewardhub.scorers.judge.config import JudgeConfig
-
-__all__ = ["JudgeConfig"]

@@ -12,8 +12,8 @@ from typing import Any
 import openai
 
 from rewardhub.errors import ScorerStopped
-from rewardhub.scorers.judge.config import JudgeConfig
 from rewardhub.scorers.judge.prompts import Messages
+from rewardhub.scorers.judge.settings import JudgeSettings
 from rewardhub.scorers.judge.verdict import is_one_object
 from rewardhub.types import Abstention, Reason, Usage
 
@@ -34,7 +34,7 @@ class Reply:
 
 
 class Endpoint:
-    def __init__(self, config: JudgeConfig) -> None:
+    def __init__(self, config: JudgeSettings) -> None:
         self._config, self._constrains = config, config.constrain_output
         self._slots = asyncio.Semaphore(config.concurrency)
         self._key = os.environ.get(config.api_key_env, "").strip()

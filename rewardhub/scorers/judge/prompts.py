@@ -3,7 +3,7 @@
 import re
 from collections.abc import Sequence
 
-from rewardhub.scorers.judge.config import Domain
+from rewardhub.scorers.judge.settings import Domain
 
 Messages = list[dict[str, str]]
 

@@ -7,9 +7,9 @@ from typing import Any, Generic, TypeVar
 from rewardhub.scorers.base import Scorer, together
 from rewardhub.scorers.cache import Cache, Entry
 from rewardhub.scorers.judge import prompts, verdict
-from rewardhub.scorers.judge.config import JudgeConfig
 from rewardhub.scorers.judge.endpoint import Endpoint, Reply
 from rewardhub.scorers.judge.once import Once
+from rewardhub.scorers.judge.settings import JudgeSettings
 from rewardhub.types import Abstention, FirstMistake, Group, GroupResults, Kind, Reason, Rollout, ScorerInfo, Usage
 from rewardhub.verifiers import Verifier, after_thinking
 from rewardhub.verifiers.code import CodeVerifier
@@ -32,7 +32,7 @@ class _Worked(Generic[Outcome]):
 
 
 class Judge(Scorer):
-    def __init__(self, config: JudgeConfig, cache: Cache) -> None:
+    def __init__(self, config: JudgeSettings, cache: Cache) -> None:
         self._config, self._endpoint, self._cache = config, Endpoint(config), cache
         self._verifier: Verifier | None = None
         if config.reference == "verified":
