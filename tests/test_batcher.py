@@ -1,5 +1,6 @@
 import asyncio
 import threading
+import time
 from concurrent.futures import ThreadPoolExecutor
 
 import pytest
@@ -72,20 +73,81 @@ def test_a_large_group_takes_turns_with_other_callers():
     assert [items for items, _ in model.batches[1:]] == [[*large[:64], "small"], large[64:]]
 
 
-def test_one_thread_owns_the_tokenizer_and_the_model():
-    threads = set()
+class Watched(Upper):
+    """Notes which threads call it, and what it has encoded. Each call to `encode` takes `delay` seconds."""
 
-    class Watched(Upper):
-        def encode(self, inputs):
-            threads.add(threading.get_ident())
-            return super().encode(inputs)
+    def __init__(self, delay=0):
+        super().__init__()
+        self.delay, self.encoded = delay, []
+        self.tokenizer_threads, self.model_threads = set(), set()
 
-        def compute(self, items, pass_tokens):
-            threads.add(threading.get_ident())
-            return super().compute(items, pass_tokens)
+    def encode(self, inputs):
+        self.tokenizer_threads.add(threading.current_thread())
+        time.sleep(self.delay)
+        self.encoded += inputs
+        return super().encode(inputs)
 
-    queued(Watched(), ["a"], ["b"], alone=[["b"]])
-    assert (len(threads), threading.get_ident() in threads) == (1, False)
+    def compute(self, items, pass_tokens):
+        self.model_threads.add(threading.current_thread())
+        return super().compute(items, pass_tokens)
+
+
+def test_one_thread_owns_the_tokenizer_and_another_the_model():
+    model = Watched()
+    queued(model, ["a"], ["b"], alone=[["b"]])
+    [tokenizer_thread], [model_thread] = model.tokenizer_threads, model.model_threads
+    assert len({tokenizer_thread, model_thread, threading.current_thread()}) == 3
+
+
+def test_requests_that_wait_for_a_slow_tokenizer_still_share_a_batch():
+    model = Watched(delay=0.03)
+    queued(model, ["a"], ["b"], ["c"])
+    assert [items for items, _ in model.batches[1:]] == [["a", "b", "c"]]
+
+
+TEXTS = [letter * 10 for letter in "abcdef"]
+
+
+async def held_up(model):
+    """Return a batcher whose model is busy, and its requests, once its tokenizer is a batch of 16 tokens ahead."""
+    batcher = Batcher(model, pass_tokens=1)
+    first = asyncio.create_task(batcher.run(["first"]))
+    await asyncio.to_thread(model.started.wait)
+    requests = [asyncio.create_task(batcher.run([text])) for text in TEXTS]
+    async with asyncio.timeout(10):
+        while len(model.encoded) < 3:
+            await asyncio.sleep(0.01)
+    await asyncio.sleep(0.05)
+    return batcher, [first, *requests]
+
+
+def test_the_tokenizer_works_one_batch_ahead_of_the_model_and_skips_abandoned_requests():
+    async def run():
+        _, requests = await held_up(model)
+        assert model.encoded == ["first", *TEXTS[:2]]
+        for abandoned in requests[1:4]:  # two that are encoded, and one that is not
+            abandoned.cancel()
+        await asyncio.sleep(0.01)
+        model.released.set()
+        await asyncio.wait_for(asyncio.gather(*requests[4:]), 10)
+
+    model = Watched()
+    asyncio.run(run())
+    assert model.encoded == ["first", *TEXTS[:2], *TEXTS[3:]]
+    assert [items for items, _ in model.batches[1:]] == [TEXTS[3:5], TEXTS[5:]]
+
+
+def test_closing_ends_a_tokenizer_that_is_waiting_for_the_model():
+    async def run():
+        batcher, _ = await held_up(model)
+        batcher.close()
+        model.released.set()
+
+    model = Watched()
+    asyncio.run(run())
+    for thread in model.tokenizer_threads | model.model_threads:
+        thread.join(10)
+        assert not thread.is_alive()
 
 
 def test_passes_are_halved_until_they_fit_in_memory():

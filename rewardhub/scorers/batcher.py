@@ -1,12 +1,16 @@
-"""One queue in front of a model, which fills its forward passes from every request that is waiting."""
+"""One queue in front of a model, which fills its forward passes from every request that is waiting.
+
+One thread tokenizes and another runs the model, so the next batch is tokenized while this one is computed.
+"""
 
 import asyncio
 import logging
+import threading
 from abc import ABC, abstractmethod
 from collections import deque
 from collections.abc import Hashable, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 from typing import Any, Generic, TypeVar
 
 from rewardhub.plumbing.output import without_message
@@ -23,7 +27,11 @@ _FEWEST_PASS_TOKENS = 64
 
 
 class BatchedModel(ABC, Generic[Item]):
-    """Only the batcher's thread calls these, so a tokenizer is never shared between threads."""
+    """A model with its tokenizer.
+
+    The tokenizer's thread calls `encode` and `tokens`, and the model's thread calls `compute`. A tokenizer must not be
+    shared between threads, so `compute` may not use it.
+    """
 
     @abstractmethod
     def encode(self, inputs: Sequence[Any]) -> list[Item]: ...
@@ -36,30 +44,78 @@ class BatchedModel(ABC, Generic[Item]):
         """An output for each of these distinct items, from passes of about `pass_tokens` tokens."""
 
 
-@dataclass
+@dataclass(frozen=True)
+class _Encoded:
+    items: list[Any]
+    tokens: int
+
+
+@dataclass(frozen=True)
 class _Job:
-    inputs: Sequence[Any]
     alone: bool
-    outputs: Future[list[Output]] = field(default_factory=Future)
+    encoded: Future[_Encoded]
+    outputs: Future[list[Output]]
+
+
+class _Tokenizer:
+    """Encodes jobs in order on a thread of its own, and pauses while more than `most_ahead` tokens await the model."""
+
+    def __init__(self, model: BatchedModel[Any], most_ahead: int) -> None:
+        self._model, self._most_ahead = model, most_ahead
+        self._tokens_ahead, self._is_closed = 0, False
+        self._changed = threading.Condition()
+        self._thread = ThreadPoolExecutor(1, f"{type(model).__name__}-tokenizer")
+
+    def start(self, inputs: Sequence[Any], alone: bool) -> _Job:
+        outputs: Future[list[Output]] = Future()
+        return _Job(alone, self._thread.submit(self._encode, inputs, outputs), outputs)
+
+    def take(self, job: _Job) -> _Encoded:
+        """Wait until the job is encoded. Every job must be taken, in the order in which they were started."""
+        encoded = job.encoded.result()
+        with self._changed:
+            self._tokens_ahead -= encoded.tokens
+            self._changed.notify()
+        return encoded
+
+    def close(self) -> None:
+        self._thread.shutdown(wait=False, cancel_futures=True)
+        with self._changed:
+            self._is_closed = True
+            self._changed.notify()
+
+    def _encode(self, inputs: Sequence[Any], outputs: Future[list[Output]]) -> _Encoded:
+        with self._changed:
+            self._changed.wait_for(lambda: self._is_closed or self._tokens_ahead <= self._most_ahead)
+        if outputs.cancelled():
+            return _Encoded([], 0)
+        items = self._model.encode(inputs)
+        encoded = _Encoded(items, sum(map(self._model.tokens, items)))
+        with self._changed:
+            self._tokens_ahead += encoded.tokens
+        return encoded
 
 
 class Batcher:
     def __init__(self, model: BatchedModel[Any], pass_tokens: int) -> None:
-        self._model, self._pass_tokens = model, pass_tokens
+        self._model, self._pass_tokens, self._batch_tokens = model, pass_tokens, _PASSES_A_BATCH * pass_tokens
         self._waiting: deque[_Job] = deque()
+        self._tokenizer = _Tokenizer(model, most_ahead=self._batch_tokens)
         self._thread = ThreadPoolExecutor(1, type(model).__name__)
 
     async def run(self, inputs: Sequence[Any], alone: bool = False) -> list[Output]:
         """An output for each input. With `alone`, no other request shares their passes and shifts their rounding."""
         outputs: list[Output] = []
         for start in range(0, len(inputs), _INPUTS_A_JOB):
-            self._waiting.append(job := _Job(inputs[start : start + _INPUTS_A_JOB], alone))
+            job = self._tokenizer.start(inputs[start : start + _INPUTS_A_JOB], alone)
+            self._waiting.append(job)
             self._thread.submit(self._next_batch)  # finds nothing to do if an earlier batch has taken this job along
             outputs += await asyncio.wrap_future(job.outputs)
         return outputs
 
     def close(self) -> None:
         self._thread.shutdown(wait=False, cancel_futures=True)
+        self._tokenizer.close()
 
     def _next_batch(self) -> None:
         batch = self._take_jobs()
@@ -73,21 +129,22 @@ class Batcher:
             job.outputs.set_result(own)
 
     def _take_jobs(self) -> list[tuple[_Job, list[Any]]]:
+        """Take the next batch's jobs with their items, waiting for any that the tokenizer has not finished yet."""
         batch: list[tuple[_Job, list[Any]]] = []
         tokens = 0
         while self._waiting:
-            if batch and (self._waiting[0].alone or batch[0][0].alone or tokens >= _PASSES_A_BATCH * self._pass_tokens):
+            if batch and (self._waiting[0].alone or batch[0][0].alone or tokens >= self._batch_tokens):
                 break
             job = self._waiting.popleft()
-            if not job.outputs.set_running_or_notify_cancel():
-                continue  # its caller has gone
             try:
-                items = self._model.encode(job.inputs)
+                encoded = self._tokenizer.take(job)
             except BaseException as error:  # a panic in a Rust tokenizer is no Exception
-                job.outputs.set_exception(error if isinstance(error, Exception) else RuntimeError(error))
-            else:
-                batch.append((job, items))
-                tokens += sum(map(self._model.tokens, items))
+                if job.outputs.set_running_or_notify_cancel():
+                    job.outputs.set_exception(error if isinstance(error, Exception) else RuntimeError(error))
+                continue
+            if job.outputs.set_running_or_notify_cancel():  # false if its caller has gone
+                batch.append((job, encoded.items))
+                tokens += encoded.tokens
         return batch
 
     def _compute(self, items: list[Any], pass_tokens: int) -> list[Output]:

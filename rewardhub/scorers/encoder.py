@@ -7,6 +7,7 @@ import torch
 from numpy.typing import NDArray
 from sentence_transformers import SentenceTransformer
 from torch.nn.functional import normalize
+from torch.nn.utils.rnn import pad_sequence
 
 from rewardhub.models.loading import loading
 from rewardhub.plumbing.config import Dtype
@@ -23,6 +24,7 @@ class Encoder(BatchedModel[Ids]):
                 model, device=device, model_kwargs={"dtype": getattr(torch, dtype)}
             ).eval()
         self._tokenizer, self._batch_size = self._model.tokenizer, batch_size
+        self._pad_id, self._padding_side = self._tokenizer.pad_token_id or 0, self._tokenizer.padding_side
         # Pieces are cut as ids, because text cut inside a word could encode to more than the window holds.
         probe = self._tokenizer("a", return_special_tokens_mask=True)
         text_at = [index for index, is_special in enumerate(probe["special_tokens_mask"]) if not is_special]
@@ -58,7 +60,14 @@ class Encoder(BatchedModel[Ids]):
         return [(vector, Usage(calls, len(ids))) for vector, calls, ids in zip(vectors, passes, items, strict=True)]
 
     def _embed(self, pieces: Sequence[Ids]) -> NDArray[np.float64]:
-        rows = [[*self._opening, *ids, *self._closing] for ids in pieces]
-        features = self._tokenizer.pad({"input_ids": rows}, verbose=False)
-        tensors = {name: torch.tensor(values, device=self._model.device) for name, values in features.items()}
-        return normalize(self._model(tensors)["sentence_embedding"].cpu().double()).numpy()
+        rows = [torch.tensor([*self._opening, *ids, *self._closing]) for ids in pieces]
+        features = {
+            "input_ids": self._padded(rows, self._pad_id),
+            "attention_mask": self._padded([torch.ones_like(row) for row in rows], 0),
+        }
+        return normalize(self._model(features)["sentence_embedding"].cpu().double()).numpy()
+
+    def _padded(self, rows: list[torch.Tensor], value: int) -> torch.Tensor:
+        """Pad as the tokenizer would, which belongs to another thread."""
+        padded = pad_sequence(rows, batch_first=True, padding_value=value, padding_side=self._padding_side)
+        return padded.to(self._model.device)
