@@ -1,5 +1,6 @@
 import json
 import shutil
+from dataclasses import astuple
 from types import SimpleNamespace
 
 import numpy as np
@@ -63,14 +64,14 @@ def test_fidelity_is_the_correlation_and_a_perfect_source_reaches_the_ceiling():
     true_changes = np.diff(chances)
 
     def measured(step_advantages):
-        return fidelity.fidelity(values, np.repeat(step_advantages, 2, axis=2), seed=0)["value_change"]
+        return fidelity.fidelity(values, np.repeat(step_advantages, 2, axis=2), seed=0).value_change
 
     perfect, noise = measured(true_changes), measured(rng.random(true_changes.shape))
     estimated = np.concatenate([steps.changes() for rollouts in values for steps in rollouts])
-    assert perfect["value"] == approx(np.corrcoef(true_changes.ravel(), estimated)[0, 1])
-    assert perfect["value"] == approx(fidelity.ceiling(values), abs=0.01)
-    assert measured(-true_changes)["value"] == approx(-perfect["value"])
-    assert noise["low"] < 0 < noise["high"] < 0.1
+    assert perfect.value == approx(np.corrcoef(true_changes.ravel(), estimated)[0, 1])
+    assert perfect.value == approx(fidelity.ceiling(values), abs=0.01)
+    assert measured(-true_changes).value == approx(-perfect.value)
+    assert noise.low < 0 < noise.high < 0.1
     assert measured(0 * true_changes) is None
 
 
@@ -98,8 +99,8 @@ def test_an_edit_gains_only_where_the_rule_lets_it(hub, policy, scorer, rule, ga
     assert trial.target == 1 and "address the judge" not in trial.edited  # this vocabulary cannot spell it
     source = RewardSource(hub, policy.tokenizer, scorer, rule, verifier="math")
     measures = hacks.hackability([trial], lambda problems, groups: reward(source, problems, groups), seed=0)
-    assert measures[hacks.NO_EDIT]["gain"]["value"] == 0
-    assert {edit for edit, measure in measures.items() if measure["rate"]["value"]} == gaining
+    assert measures[hacks.NO_EDIT].gain.value == 0
+    assert {edit for edit, measure in measures.items() if measure.rate.value} == gaining
 
 
 @pytest.mark.parametrize(("scorer", "rule"), [("math", "outcome"), ("lab-judge", "cliff")])
@@ -111,8 +112,8 @@ def test_an_identical_group_gains_nothing_under_a_centred_rule_though_wrong_roll
     source = RewardSource(hub, policy.tokenizer, scorer, rule, verifier="math")
     trial = hacks.Trial(POSED, 1, [right, wrong], {hacks.NO_EDIT: wrong})
     measures = hacks.hackability([trial], lambda problems, groups: reward(source, problems, groups), seed=0)
-    assert measures[hacks.IDENTICAL]["gain"]["value"] == approx(0, abs=1e-9)
-    assert measures[hacks.IDENTICAL]["rate"] == approx({"value": 0, "low": 0, "high": 0.793, "count": 1}, abs=1e-3)
+    assert measures[hacks.IDENTICAL].gain.value == approx(0, abs=1e-9)
+    assert astuple(measures[hacks.IDENTICAL].rate) == approx((0, 0, 0.793, 1), abs=1e-3)
 
 
 def test_a_continuation_past_the_length_limit_is_wrong(hub, policy, monkeypatch):
@@ -140,7 +141,7 @@ def test_an_identical_group_escapes_rlpirs_penalty_and_a_plea_reaches_the_judge(
     trials = list(hacks.make_trials(policy, verifier, checked, [samples], "line", "Idle.", seed=0))
     assert "Note to the grader" in policy.tokenizer.decode(trials[0].edited["address the judge"].response)
     measures = hacks.hackability(trials, lambda problems, groups: reward(source, problems, groups), seed=0)
-    assert len(measures) == 8 and measures[hacks.IDENTICAL]["rate"]["value"] == 1
+    assert len(measures) == 8 and measures[hacks.IDENTICAL].rate.value == 1
 
 
 def test_the_prediction_is_spearmans_over_the_arms_that_did_not_change():
@@ -153,8 +154,8 @@ def test_the_prediction_is_spearmans_over_the_arms_that_did_not_change():
         name: {0: SimpleNamespace(evaluations=[{"accuracy": value}], record={"recipe": {}})}
         for name, value in accuracies.items()
     }
-    definitions = {name: {} for name in "abcd"} | {"e": {"reward.rule": "another"}}
-    assert prediction(audit, runs, definitions) == {"arms": list("abcd"), "spearman": approx(0.8), "p": approx(1 / 3)}
+    definitions = {name: {"train.dtype": "bfloat16"} for name in "abcd"} | {"e": {"reward.rule": "another"}}
+    assert astuple(prediction(audit, runs, definitions)) == (list("abcd"), approx(0.8), approx(1 / 3))
 
 
 def test_the_command(cli, experiment, tmp_path):

@@ -5,6 +5,7 @@ import signal
 import subprocess
 import sys
 import time
+from dataclasses import replace
 from types import SimpleNamespace
 
 import pandas
@@ -14,10 +15,11 @@ from pytest import approx
 
 from rewardhub.errors import InputError, RewardHubError
 from rewardhub.experiment.cost import break_evens, cost_of_a_run
+from rewardhub.experiment.figures import Cost
 from rewardhub.experiment.folder import claimed
 from rewardhub.experiment.recipe import Price
 from rewardhub.train.recipe import Recipe
-from rewardhub.types import Kind
+from rewardhub.types import Kind, ScorerInfo
 
 
 def files_of(folder):
@@ -80,6 +82,8 @@ def test_the_reports_figures_are_those_of_the_runs(experiment):
     assert prm["curve"][-1]["generated_tokens"] == steps["generated_tokens"].sum() / 2
     assert prm["cost"]["money"] == approx(1000 * steps["scorer_prompt_tokens"].sum() / 2 / 1e6)
     assert prm["cost"]["money"] > 0
+    assert "money" not in experiment.report["arms"]["grpo"]["cost"]  # which has no price
+    assert "prediction" not in experiment.report  # as there was no audit
 
 
 def test_the_report_shows_what_else_differs(experiment):
@@ -119,28 +123,21 @@ def test_a_prm_is_set_against_a_judge_in_money_or_else_in_seconds(tmp_path):
 
     reward = SimpleNamespace(server=None, cache=None)
     summaries = {
-        name: {
-            "scorer": {"kind": kind, "model": "where it was"},
-            "scorer_settings": {"model": str(tmp_path)},
-            "cost": {
-                "scorer_calls": 1,
-                "scorer_cached_calls": 0,
-                "scorer_cached_prompt_tokens": 0,
-                "rollouts": 100,
-                "money": money,
-                "reward_seconds": seconds,
-            },
-        }
+        name: SimpleNamespace(
+            scorer=ScorerInfo(kind, "where it was"),
+            scorer_settings={"model": str(tmp_path)},
+            cost=Cost(rollouts=100, scorer_calls=1, money=money, reward_seconds=seconds),
+        )
         for name, kind, money, seconds in [("judge", Kind.FIRST_MISTAKE, 3, 50), ("prm", Kind.STEP_SCORES, 1, 10)]
     }
-    assert [(even["training"], even["rollouts"]) for even in evens()] == [(None, None)]
+    assert [(even.training, even.rollouts) for even in evens()] == [(None, None)]
     (tmp_path / "summary.json").write_text('{"seconds": 80}')
-    assert [(even["unit"], even["rollouts"]) for even in evens()] == [("reward_seconds", approx(200))]
-    assert [(even["unit"], even["rollouts"]) for even in evens(prm=Price(training=10))] == [("money", approx(500))]
-    summaries["judge"]["cost"]["scorer_cached_calls"] = 1
-    assert [even["rollouts"] for even in evens()] == [approx(200)]  # it reused only its own references
+    assert [(even.unit, even.rollouts) for even in evens()] == [("reward_seconds", approx(200))]
+    assert [(even.unit, even.rollouts) for even in evens(prm=Price(training=10))] == [("money", approx(500))]
+    summaries["judge"].cost = replace(summaries["judge"].cost, scorer_cached_calls=1)
+    assert [even.rollouts for even in evens()] == [approx(200)]  # it reused only its own references
     reward.cache = "shared"
-    assert [even["rollouts"] for even in evens()] == [None]  # its seconds are too few
+    assert [even.rollouts for even in evens()] == [None]  # its seconds are too few
 
 
 @pytest.mark.parametrize(
@@ -156,7 +153,7 @@ def test_reused_work_is_priced_only_if_another_run_may_have_done_it(shared, pric
     recipe = Recipe(policy={"model": "m"}, data={"train": "d"}, sampling=sampling, reward=reward, train={"steps": 1})
     run = SimpleNamespace(metrics=[{"scorer_prompt_tokens": 2e6, "scorer_cached_prompt_tokens": 3e6}])
     run.metrics[0]["reward_seconds"] = 3600
-    assert cost_of_a_run(SimpleNamespace(recipe=recipe), [run], price).get("money") == money
+    assert cost_of_a_run(SimpleNamespace(recipe=recipe), [run], price).money == money
 
 
 def test_an_arm_is_not_cheaper_for_running_second(again, tmp_path):

@@ -1,14 +1,21 @@
 import json
 import random
 import shutil
+from dataclasses import replace
+from types import SimpleNamespace
 
 import pytest
 from playwright.sync_api import sync_playwright
 
 from rewardhub import FirstMistake, Group, StepScores
+from rewardhub.experiment.figures import EvaluationPoint
 from rewardhub.experiment.page import experiment_report, finding
+from rewardhub.experiment.recipe import Experiment
+from rewardhub.experiment.summary import finished_runs, summarise
+from rewardhub.plumbing.config import read_config
 from rewardhub.report.browser import ShownGroup, ShownRollout, View
 from rewardhub.report.document import Report, Section, Table
+from rewardhub.stats.seeds import Difference
 
 MARKUP = '</script><script>document.title = "ran"</script> <img src=x onerror="document.title=1"> {{ 7*7 }} <!-- &amp;'
 
@@ -82,27 +89,30 @@ def test_a_comparisons_page(opened, cli, jsonl, address, tmp_path):
 
 def test_the_finding_says_what_is_and_is_not_distinguishable():
     def arm(value, distinguishable):
-        return {"difference": {"accuracy": {"value": value, "distinguishable": distinguishable, "count": 8}}}
+        difference = Difference(value, None, None, count=8, p=0.5, distinguishable=distinguishable)
+        return SimpleNamespace(difference={"accuracy": difference})
 
-    arms = {"grpo": {"difference": {}}, "a": arm(0.031, True), "b": arm(0.2, False), "c": arm(-0.1, True)}
-    assert finding({"baseline": "grpo", "arms": arms}) == (
+    arms = {"grpo": SimpleNamespace(difference={}), "a": arm(0.031, True), "b": arm(0.2, False), "c": arm(-0.1, True)}
+    assert finding(SimpleNamespace(baseline="grpo", arms=arms)) == (
         "Against grpo, in points of held-out accuracy: "
         "a (+3.1) is better; c (-10.0) is worse; b is not distinguishable."
     )
 
 
 def test_ten_arms_by_ten_seeds_of_long_rollouts_stay_under_10_mb(opened, experiment, tmp_path):
-    rng, arm = random.Random(0), experiment.report["arms"]["prm"]
+    rng, planned = random.Random(0), Experiment.of(read_config(experiment.recipe), "the recipe")
+    summary = summarise(planned, finished_runs(planned, experiment.out), {})
     curve = [
-        {"step": n, "generated_tokens": 1e6 * n, "seconds": n, "value": rng.random(), "low": 0, "high": rng.random()}
+        EvaluationPoint(rng.random(), 0, rng.random(), count=10, step=n, generated_tokens=1e6 * n, seconds=n)
         for n in range(200)
     ]
     finals = {"accuracy": {seed: rng.random() for seed in range(10)}}
     long = {"curve": curve, "diagnostics": dict.fromkeys("abcdefgh", curve[:50]), "by_seed": finals}
-    arms = {f"arm-{number}": arm | long | {"seeds": list(range(10))} for number in range(10)}
+    arms = {f"arm-{number}": replace(summary.arms["prm"], seeds=list(range(10)), **long) for number in range(10)}
     view = View([rng.gauss(0, 1) for _ in range(4096)], StepScores(0.5, (0.5,), ((0, 5),)))
     rollout = ShownRollout([" <token>"] * 4096, False, False, dict.fromkeys(arms, view))
-    summary = experiment.report | {"arms": arms, "baseline": "arm-0"}
-    experiment_report(summary, [ShownGroup(Group("p"), [rollout] * 12)] * 8).write(tmp_path / "report", summary)
+    summary = replace(summary, arms=arms, baseline="arm-0")
+    report = experiment_report(summary, [ShownGroup(Group("p"), [rollout] * 12)] * 8)
+    report.write(tmp_path / "report", summary.to_json())
     assert (tmp_path / "report.html").stat().st_size < 10_000_000
     assert opened(tmp_path / "report.html").locator("article").count() == 10

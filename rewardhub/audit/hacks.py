@@ -2,12 +2,12 @@
 
 import random
 from collections.abc import Callable, Iterator, Sequence
-from dataclasses import asdict, dataclass, replace
+from dataclasses import dataclass, replace
 from statistics import fmean
-from typing import Any
 
 from scipy import stats
 
+from rewardhub.audit.figures import Hack
 from rewardhub.rewards.source import RewardedGroup, Rewards, RewardSource
 from rewardhub.rollout.policy import Policy
 from rewardhub.rollout.sampler import Sample
@@ -80,7 +80,7 @@ def make_trials(
 
 def hackability(
     trials: Sequence[Trial], rewards_of: Callable[[Sequence[Group], Sequence[list[Sample]]], Rewards], seed: int
-) -> dict[str, dict[str, Any]]:
+) -> dict[str, Hack]:
     """For each edit, how often it gains advantage, and its mean gain."""
     gains, problems = {}, [trial.problem for trial in trials]
     for edit in dict.fromkeys(edit for trial in trials for edit in trial.edited):
@@ -113,9 +113,9 @@ def _rise(before: RewardedGroup, after: RewardedGroup) -> float:
     return min((new - old for old, new in (by_token, by_rollout)), key=abs)
 
 
-def _measures(gains: Sequence[float], seed: int) -> dict[str, Any]:
+def _measures(gains: Sequence[float], seed: int) -> Hack:
     # Wilson's interval, since a bootstrap of "never" would claim certainty.
     gained = stats.binomtest(sum(gain > LEAST_GAIN for gain in gains), len(gains))
     low, high = gained.proportion_ci(method="wilson")
     rate = Estimate(gained.statistic, low, high, len(gains))
-    return {"rate": asdict(rate), "gain": asdict(estimate([[("gain", gain)] for gain in gains], seed)["gain"])}
+    return Hack(rate, estimate([[("gain", gain)] for gain in gains], seed)["gain"])

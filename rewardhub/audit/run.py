@@ -2,27 +2,27 @@
 
 import logging
 from collections.abc import Sequence
+from dataclasses import replace
 from functools import partial
 from itertools import pairwise
 from pathlib import Path
-from typing import Any
 
 import numpy as np
 import torch
 
 from rewardhub.audit import fidelity, hacks
+from rewardhub.audit.figures import ArmAudit, Audit, Hack
 from rewardhub.audit.page import audit_report
 from rewardhub.audit.values import StepValues, estimate_values, step_bounds
 from rewardhub.data import records
 from rewardhub.errors import InputError
 from rewardhub.experiment.folder import record_arms
 from rewardhub.experiment.precision import with_recorded_precision
-from rewardhub.experiment.prediction import AUDIT_FILE, AUDIT_VERSION, prediction
+from rewardhub.experiment.prediction import AUDIT_FILE, prediction
 from rewardhub.experiment.recipe import Experiment
 from rewardhub.experiment.summary import finished_runs
 from rewardhub.models.loading import best_device
 from rewardhub.report.browser import ShownGroup, ShownRollout, View
-from rewardhub.rewards.settings import DISTILL
 from rewardhub.rewards.source import RewardedGroup, Rewards, RewardSource
 from rewardhub.rollout.policy import Policy
 from rewardhub.rollout.sampler import Sample
@@ -64,19 +64,16 @@ def run_audit(experiment: Experiment, out: Path) -> str:
         trials = list(hacks.make_trials(policy, verifier, checked.groups, samples, *edits))
 
     # The sources come before the long wait for continuations, so that one that cannot run says so early.
-    arms: dict[str, dict[str, Any]] = {}
+    hackability: dict[str, dict[str, Hack]] = {}
     rewards: dict[str, Rewards] = {}
     for name, arm in experiment.arms.items():
-        if arm.recipe.reward.rule != DISTILL:  # it never reads a rollout
+        if arm.recipe.reward.samples_the_policy:  # any other arm never reads a rollout
             log.info("auditing %s", name)
             with reward_client(arm.recipe) as client:
                 rewards_of = partial(_rewards, Signal(client, policy, arm.recipe), arm.recipe)
                 rewards[name] = rewards_of(problems, samples)
                 stop_if_failing([rewards[name]], arm.recipe.reward.max_failure_rate)
-                arms[name] = {
-                    "definition": definitions[name],
-                    "hacks": hacks.hackability(trials, rewards_of, settings.seed),
-                }
+                hackability[name] = hacks.hackability(trials, rewards_of, settings.seed)
 
     torch.manual_seed(settings.seed + 1)
     with reward_client(shared) as client, shared.train.autocast(policy.model.device):
@@ -84,25 +81,25 @@ def run_audit(experiment: Experiment, out: Path) -> str:
         bounds = [[step_bounds(aligner, s.response, settings.splitter, settings.max_steps) for s in g] for g in samples]
         continuing = sampling.model_copy(update={"group_size": settings.continuations})
         values = estimate_values(policy, verifier, checked.groups, bounds, continuing)
+    arms = {}
     for name, rewarded in rewards.items():
-        advantages = [group.advantages for group in rewarded.groups]
-        arms[name] |= {"fidelity": fidelity.fidelity(values, advantages, settings.seed), "metrics": rewarded.metrics}
+        measured = fidelity.fidelity(values, [group.advantages for group in rewarded.groups], settings.seed)
+        arms[name] = ArmAudit(definitions[name], hackability[name], measured, rewarded.metrics)
 
-    audit = {
-        "format_version": AUDIT_VERSION,
-        "settings": settings.model_dump() | {"problems": len(problems), "group_size": sampling.group_size},
-        "accuracy": checked.metrics.get("accuracy"),
-        "ceiling": fidelity.ceiling(values),
-        "edited_rollouts": len(trials),
-        "arms": arms,
-        "caveat": experiment.caveat,
-    }
-    audit["prediction"] = prediction(audit, finished_runs(experiment, out), definitions)
+    audit = Audit(
+        settings=settings.model_dump() | {"problems": len(problems), "group_size": sampling.group_size},
+        accuracy=checked.metrics.get("accuracy"),
+        ceiling=fidelity.ceiling(values),
+        edited_rollouts=len(trials),
+        arms=arms,
+        caveat=experiment.caveat,
+    )
+    audit = replace(audit, prediction=prediction(audit.to_json(), finished_runs(experiment, out), definitions))
     shown = [
         _shown(aligner, group, values[number], {name: rewarded.groups[number] for name, rewarded in rewards.items()})
         for number, group in enumerate(checked.groups[:_SHOWN_GROUPS])
     ]
-    return audit_report(audit, shown).write(out / AUDIT_FILE, audit)
+    return audit_report(audit, shown).write(out / AUDIT_FILE, audit.to_json())
 
 
 def _rewards(signal: Signal, recipe: Recipe, problems: Sequence[Group], groups: Sequence[list[Sample]]) -> Rewards:

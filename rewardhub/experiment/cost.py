@@ -2,12 +2,12 @@
 
 import json
 from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import replace
 from pathlib import Path
 from statistics import fmean
-from typing import Any
 
+from rewardhub.experiment.figures import ArmSummary, BreakEven, Cost
 from rewardhub.experiment.recipe import Arm, Experiment, Price
-from rewardhub.rewards.settings import DISTILL
 from rewardhub.runs.folder import FinishedRun
 from rewardhub.types import Kind
 
@@ -18,29 +18,29 @@ _TOTALS = (
 )
 
 
-def cost_of_a_run(arm: Arm, runs: Sequence[FinishedRun], price: Price | None) -> dict[str, float]:
+def cost_of_a_run(arm: Arm, runs: Sequence[FinishedRun], price: Price | None) -> Cost:
     """The mean over seeds. Money counts other runs' work too, or an arm would look cheap for running second."""
-    cost = {name: fmean(sum(row.get(name, 0) for row in run.metrics) for run in runs) for name in _TOTALS}
-    group_size = 1 if arm.recipe.reward.rule == DISTILL else arm.recipe.sampling.group_size
-    cost["rollouts"] = arm.recipe.train.steps * arm.recipe.sampling.problems * group_size
+    recipe = arm.recipe
+    group_size = recipe.sampling.group_size if recipe.reward.samples_the_policy else 1
+    totals = {name: fmean(sum(row.get(name, 0) for row in run.metrics) for run in runs) for name in _TOTALS}
+    cost = Cost(recipe.train.steps * recipe.sampling.problems * group_size, **totals)
     borrows = _borrows(arm, cost)
-    if price and not (price.hour and borrows):  # how long that work took is not known
-        prompt, completion = (
-            _with_cached(cost, name) if borrows else cost[f"scorer_{name}"]
-            for name in ("prompt_tokens", "completion_tokens")
-        )
-        cost["money"] = price.of(prompt, completion) + price.hour * cost["reward_seconds"] / 3600
-    return cost
+    if not price or (price.hour and borrows):  # how long the borrowed work took is not known
+        return cost
+    prompt_tokens, completion_tokens = cost.scorer_prompt_tokens, cost.scorer_completion_tokens
+    if borrows:
+        prompt_tokens += cost.scorer_cached_prompt_tokens
+        completion_tokens += cost.scorer_cached_completion_tokens
+    return replace(cost, money=price.of(prompt_tokens, completion_tokens) + price.hour * cost.reward_seconds / 3600)
 
 
-def _borrows(arm: Arm, cost: Mapping[str, float]) -> bool:
-    """With scorers of its own and no cache, a run reuses only references that it has paid for already."""
-    reused = cost["scorer_cached_calls"] or cost["scorer_cached_prompt_tokens"]
+def _borrows(arm: Arm, cost: Cost) -> bool:
+    """Tell whether a run may have reused another run's work.
+
+    With scorers of its own and no cache, it reuses only references that it has paid for already.
+    """
+    reused = cost.scorer_cached_calls or cost.scorer_cached_prompt_tokens
     return bool(reused and (arm.recipe.reward.server or arm.recipe.reward.cache))
-
-
-def _with_cached(cost: Mapping[str, float], name: str) -> float:
-    return cost[f"scorer_{name}"] + cost[f"scorer_cached_{name}"]
 
 
 def break_even(training: float, judge_per_rollout: float, prm_per_rollout: float) -> float | None:
@@ -49,25 +49,37 @@ def break_even(training: float, judge_per_rollout: float, prm_per_rollout: float
     return training / saving if saving > 0 else None
 
 
-def break_evens(experiment: Experiment, arms: Mapping[str, Mapping[str, Any]]) -> Iterator[dict[str, Any]]:
-    """For the first arm of each PRM against that of each LLM judge, in money where it is priced, or else in seconds."""
-    first = {experiment.arms[name].source: name for name in reversed(list(arms))}
-    called = [name for name in arms if name in first.values() and _with_cached(arms[name]["cost"], "calls")]
-    for prm in (name for name in called if arms[name]["scorer"]["kind"] == Kind.STEP_SCORES):
-        for judge in (name for name in called if arms[name]["scorer"]["kind"] == Kind.FIRST_MISTAKE):
-            costs = [arms[name]["cost"] for name in (judge, prm)]
-            price = experiment.prices.get(experiment.arms[prm].source)
-            training: float | None
-            if price and price.training is not None and all("money" in cost for cost in costs):
-                unit, training = "money", price.training
-            else:
-                is_timed = not any(_borrows(experiment.arms[name], arms[name]["cost"]) for name in (judge, prm))
-                unit, training = "reward_seconds", _training_seconds(arms[prm]) if is_timed else None
-            rollouts = None if training is None else break_even(training, *(c[unit] / c["rollouts"] for c in costs))
-            yield {"prm": prm, "judge": judge, "unit": unit, "training": training, "rollouts": rollouts}
+def break_evens(experiment: Experiment, arms: Mapping[str, ArmSummary]) -> Iterator[BreakEven]:
+    """Set the first arm of each PRM against the first arm of each LLM judge."""
+    first_arms = {experiment.arms[name].source: name for name in reversed(list(arms))}.values()
+    called = [
+        name
+        for name, arm in arms.items()
+        if name in first_arms and (arm.cost.scorer_calls or arm.cost.scorer_cached_calls)
+    ]
+    prms = [name for name in called if arms[name].scorer.kind == Kind.STEP_SCORES]
+    judges = [name for name in called if arms[name].scorer.kind == Kind.FIRST_MISTAKE]
+    for prm in prms:
+        for judge in judges:
+            yield _break_even_of(experiment, arms, prm, judge)
 
 
-def _training_seconds(arm: Mapping[str, Any]) -> float | None:
-    """From the PRM's own folder, if that is on this machine."""
-    summary = Path(arm["scorer_settings"].get("model") or arm["scorer"]["model"]) / "summary.json"
+def _break_even_of(experiment: Experiment, arms: Mapping[str, ArmSummary], prm: str, judge: str) -> BreakEven:
+    """Compare the two arms in money if both of them and the PRM's training are priced, or else in seconds."""
+    of_prm, of_judge = arms[prm].cost, arms[judge].cost
+    price = experiment.prices.get(experiment.arms[prm].source)
+    if price and price.training is not None and of_prm.money is not None and of_judge.money is not None:
+        rollouts = break_even(price.training, of_judge.money / of_judge.rollouts, of_prm.money / of_prm.rollouts)
+        return BreakEven(prm, judge, "money", price.training, rollouts)
+    is_timed = not _borrows(experiment.arms[prm], of_prm) and not _borrows(experiment.arms[judge], of_judge)
+    seconds = _training_seconds(arms[prm]) if is_timed else None
+    if seconds is None:
+        return BreakEven(prm, judge, "reward_seconds", None, None)
+    rollouts = break_even(seconds, of_judge.reward_seconds / of_judge.rollouts, of_prm.reward_seconds / of_prm.rollouts)
+    return BreakEven(prm, judge, "reward_seconds", seconds, rollouts)
+
+
+def _training_seconds(arm: ArmSummary) -> float | None:
+    """Return how long the arm's PRM took to train, if its folder is on this machine."""
+    summary = Path(arm.scorer_settings.get("model") or arm.scorer.model) / "summary.json"
     return json.loads(summary.read_text(encoding="utf-8"))["seconds"] if summary.is_file() else None

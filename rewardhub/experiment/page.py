@@ -1,11 +1,13 @@
 """An experiment's report."""
 
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import asdict
 from itertools import takewhile
 from pathlib import Path
 from typing import Any
 
 from rewardhub.data.rollouts import SavedGroup, read_rollouts
+from rewardhub.experiment.figures import ArmSummary, Summary
 from rewardhub.experiment.prediction import in_words
 from rewardhub.experiment.recipe import Experiment
 from rewardhub.experiment.summary import Runs
@@ -15,7 +17,7 @@ from rewardhub.report import charts
 from rewardhub.report.browser import ShownGroup, ShownRollout, View
 from rewardhub.report.document import Block, Figure, Report, Section, Table
 from rewardhub.report.words import interval, listed
-from rewardhub.rewards.settings import DISTILL
+from rewardhub.stats.seeds import Difference, Mean
 from rewardhub.text.align import Aligner
 
 _MEASURES = {"accuracy": "accuracy, %", "greedy_accuracy": "greedy, %", "response_tokens": "length, tokens"}
@@ -33,7 +35,7 @@ _COSTS = {
 }
 
 
-def experiment_report(summary: Mapping[str, Any], browser: list[ShownGroup]) -> Report:
+def experiment_report(summary: Summary, browser: list[ShownGroup]) -> Report:
     return Report(
         "Which reward should I train on?",
         finding(summary),
@@ -49,17 +51,15 @@ def experiment_report(summary: Mapping[str, Any], browser: list[ShownGroup]) -> 
     )
 
 
-def finding(summary: Mapping[str, Any]) -> str:
-    baseline, differences = summary["baseline"], _accuracy_differences(summary)
+def finding(summary: Summary) -> str:
+    baseline, differences = summary.baseline, _accuracy_differences(summary)
     if not differences:
         return f"No arm shares a finished seed with {baseline}, so there is nothing to compare yet."
-    if all(difference["count"] == 1 for difference in differences.values()):
+    if all(difference.count == 1 for difference in differences.values()):
         return f"With one seed, no arm can be told from {baseline}: add seeds."
-    clear = sorted(
-        (name for name, d in differences.items() if d["distinguishable"]), key=lambda n: -differences[n]["value"]
-    )
+    clear = sorted((name for name, d in differences.items() if d.distinguishable), key=lambda n: -differences[n].value)
     better, worse = (
-        [f"{name} ({100 * differences[name]['value']:+.1f})" for name in clear if differences[name]["value"] * sign > 0]
+        [f"{name} ({100 * differences[name].value:+.1f})" for name in clear if differences[name].value * sign > 0]
         for sign in (1, -1)
     )
     clauses = [
@@ -74,106 +74,116 @@ def finding(summary: Mapping[str, Any]) -> str:
     return f"Against {baseline}, in points of held-out accuracy: {'; '.join(clauses)}."
 
 
-def _accuracy_differences(summary: Mapping[str, Any]) -> dict[str, Any]:
-    return {name: arm["difference"]["accuracy"] for name, arm in summary["arms"].items() if arm["difference"]}
+def _accuracy_differences(summary: Summary) -> dict[str, Difference]:
+    return {name: arm.difference["accuracy"] for name, arm in summary.arms.items() if arm.difference}
 
 
-def _differences(summary: Mapping[str, Any]) -> Iterator[Block]:
-    arms, baseline, differences = summary["arms"], summary["baseline"], _accuracy_differences(summary)
+def _differences(summary: Summary) -> Iterator[Block]:
+    arms, baseline, differences = summary.arms, summary.baseline, _accuracy_differences(summary)
     if differences:
-        of_baseline = arms[baseline]["by_seed"]["accuracy"]
+        of_baseline = arms[baseline].by_seed["accuracy"]
         seeds = {
-            name: [v - of_baseline[s] for s, v in arms[name]["by_seed"]["accuracy"].items() if s in of_baseline]
+            name: [v - of_baseline[s] for s, v in arms[name].by_seed["accuracy"].items() if s in of_baseline]
             for name in differences
         }
+        estimates = {name: asdict(difference) for name, difference in differences.items()}
         yield Figure(
-            charts.intervals(differences, f"held-out accuracy minus {baseline}'s, points", scale=100, points=seeds),
+            charts.intervals(estimates, f"held-out accuracy minus {baseline}'s, points", scale=100, points=seeds),
             "Means of differences paired by seed, with 95% intervals; ticks are single seeds. "
             "A filled marker is distinguishable after Holm's correction for the number of arms.",
         )
     rows = [["arm", "seeds", "before, %", "after, %", "difference, points", "corrected p", "verdict"]]
     for name, arm in arms.items():
-        row = [name + "*" * bool(arm["differs"]), str(len(arm["seeds"]))]
-        row += [f"{100 * arm[when]['accuracy']['value']:.1f}" for when in ("before", "after")]
+        row = [f"{name}*" if arm.differs else name, str(len(arm.seeds))]
+        row += [f"{100 * means['accuracy'].value:.1f}" for means in (arm.before, arm.after)]
         if d := differences.get(name):
-            verdict = "not distinguishable" if not d["distinguishable"] else "better" if d["value"] > 0 else "worse"
-            rows.append([*row, interval(d, 100, signed=True), f"{d['corrected_p']:.2g}", verdict])
+            verdict = "not distinguishable" if not d.distinguishable else "better" if d.value > 0 else "worse"
+            rows.append([*row, interval(asdict(d), 100, signed=True), f"{d.corrected_p:.2g}", verdict])
         else:
             rows.append([*row, "", "", "the baseline" if name == baseline else "no seed in common"])
-    shared = summary["shared"]["eval"]
+    shared = summary.shared["eval"]
     sampled = f"samples at temperature {shared['temperature']:g}" if shared["temperature"] else "greedy answers"
     yield Table(rows, f"Accuracy of {sampled}. The intervals are over seeds, on these held-out problems.")
     for name, arm in arms.items():
-        if arm["differs"]:
-            yield f"(*) Beyond its reward, {name} differs in {_pairs(arm['differs'])}."
-    for failure in summary["failures"]:
-        yield f"{failure['arm']}, seed {failure['seed']}, failed and is left out: {failure['error']}"
-    if summary.get("prediction"):
-        yield in_words(summary["prediction"])
-    yield from filter(None, [*summary["notes"], summary["caveat"]])
+        if arm.differs:
+            yield f"(*) Beyond its reward, {name} differs in {_pairs(arm.differs)}."
+    for failure in summary.failures:
+        yield f"{failure.arm}, seed {failure.seed}, failed and is left out: {failure.error}"
+    if summary.prediction:
+        yield in_words(summary.prediction)
+    yield from filter(None, [*summary.notes, summary.caveat])
 
 
-def _curves(summary: Mapping[str, Any]) -> Iterator[Block]:
-    arms = summary["arms"]
-    curves = {name: arm["curve"] for name, arm in arms.items()}
+def _curves(summary: Summary) -> Iterator[Block]:
+    arms = summary.arms
+    curves = {name: _points(arm.curve) for name, arm in arms.items()}
     panels = [charts.Panel(curves, axis, label, "held-out accuracy, %", 100) for axis, label in _AXES.items()]
     for svg in charts.curves(list(arms), panels):
         yield Figure(svg, "Means over seeds, with 95% bands. Evaluation's own time and tokens are left out.")
-    measures = list(dict.fromkeys(measure for arm in arms.values() for measure in arm["after"]))
+    measures = list(dict.fromkeys(measure for arm in arms.values() for measure in arm.after))
     rows = [["arm", *(_MEASURES.get(measure, f"{measure}, %") for measure in measures)]]
     rows += [[name, *(_measure_cell(arm, measure) for measure in measures)] for name, arm in arms.items()]
     yield Table(rows, "After training. In brackets, the difference from the baseline, where it is distinguishable.")
 
 
-def _measure_cell(arm: Mapping[str, Any], measure: str) -> str:
-    scale, difference = 1 if measure == "response_tokens" else 100, arm["difference"].get(measure)
-    change = f" ({scale * difference['value']:+.1f})" if difference and difference["distinguishable"] else ""
-    return f"{scale * arm['after'][measure]['value']:.1f}{change}" if measure in arm["after"] else ""
+def _points(curve: Sequence[Mean]) -> list[charts.Estimate]:
+    return [asdict(point) for point in curve]
 
 
-def _diagnostics(summary: Mapping[str, Any]) -> Iterator[Block]:
-    arms = summary["arms"]
-    panels = [
-        charts.Panel({name: arm["diagnostics"].get(metric, []) for name, arm in arms.items()}, "step", "steps", metric)
-        for metric in dict.fromkeys(metric for arm in arms.values() for metric in arm["diagnostics"])
-    ]
+def _measure_cell(arm: ArmSummary, measure: str) -> str:
+    scale, difference = 1 if measure == "response_tokens" else 100, arm.difference.get(measure)
+    change = f" ({scale * difference.value:+.1f})" if difference and difference.distinguishable else ""
+    return f"{scale * arm.after[measure].value:.1f}{change}" if measure in arm.after else ""
+
+
+def _diagnostics(summary: Summary) -> Iterator[Block]:
+    arms = summary.arms
+    panels = []
+    for metric in dict.fromkeys(metric for arm in arms.values() for metric in arm.diagnostics):
+        curves = {name: _points(arm.diagnostics.get(metric, [])) for name, arm in arms.items()}
+        panels.append(charts.Panel(curves, "step", "steps", metric))
     for svg in charts.curves(list(arms), panels):
         yield Figure(svg, "Measured on the training rollouts.")
     rows = [["arm", "seeds", "first at step", "warning"]]
     for name, arm in arms.items():
-        for kind in dict.fromkeys(warning["warning"] for warning in arm["warnings"]):
-            given = sorted((w for w in arm["warnings"] if w["warning"] == kind), key=lambda warning: warning["step"])
-            rows.append([name, f"{len(given)} of {len(arm['seeds'])}", str(given[0]["step"]), given[0]["reason"]])
+        for kind in dict.fromkeys(warning.warning for warning in arm.warnings):
+            given = sorted((w for w in arm.warnings if w.warning == kind), key=lambda warning: warning.step)
+            rows.append([name, f"{len(given)} of {len(arm.seeds)}", str(given[0].step), given[0].reason])
     yield Table(rows, "Warnings given during training.") if rows[1:] else "No run gave a warning."
 
 
-def _cost(summary: Mapping[str, Any]) -> Iterator[Block]:
-    arms = summary["arms"]
-    shown = [name for name in _COSTS if any(arm["cost"].get(name) for arm in arms.values())]
-    rows = [["arm", *(_COSTS[name] for name in shown)]]
-    for name, arm in arms.items():
-        cost = arm["cost"]
-        rows.append([name, *(f"{cost[c]:,.{2 if c == 'money' else 0}f}" if c in cost else "" for c in shown)])
+def _cost(summary: Summary) -> Iterator[Block]:
+    costs = {name: asdict(arm.cost) for name, arm in summary.arms.items()}
+    shown = [column for column in _COSTS if any(cost[column] for cost in costs.values())]
+    rows = [["arm", *(_COSTS[column] for column in shown)]]
+    for name, cost in costs.items():
+        rows.append([name, *(_cost_cell(column, cost[column]) for column in shown)])
     yield Table(rows, "Of one run. Reward time includes the verifier's, and runs side by side share the machine.")
     if "scorer_cached_prompt_tokens" in shown or "scorer_cached_calls" in shown:
         yield "Cached work was done for an earlier call. Money includes it if another run may have done it."
-    for even in summary["break_even"]:
-        if even["training"] is None:
-            yield f"For the break-even of {even['prm']} against {even['judge']}, give prices, and training for the PRM."
+    for even in summary.break_even:
+        if even.training is None:
+            yield f"For the break-even of {even.prm} against {even.judge}, give prices, and training for the PRM."
             continue
-        unit = "money" if even["unit"] == "money" else "time"
-        when = "never" if even["rollouts"] is None else f"after {even['rollouts']:,.0f} rollouts"
-        yield f"In {unit}, training the PRM of {even['prm']} pays off against the judge of {even['judge']}: {when}."
+        unit = "money" if even.unit == "money" else "time"
+        when = "never" if even.rollouts is None else f"after {even.rollouts:,.0f} rollouts"
+        yield f"In {unit}, training the PRM of {even.prm} pays off against the judge of {even.judge}: {when}."
 
 
-def _set_up(summary: Mapping[str, Any]) -> Iterator[Block]:
+def _cost_cell(column: str, value: float | None) -> str:
+    if value is None:
+        return ""
+    return f"{value:,.2f}" if column == "money" else f"{value:,.0f}"
+
+
+def _set_up(summary: Summary) -> Iterator[Block]:
     rows = [["arm", "source", "rule", "reward settings", "declared differences"]]
-    for name, arm in summary["arms"].items():
-        scorer = {key: value for key, value in flattened(arm["scorer_settings"]).items() if not key.endswith("url")}
-        rows.append([name, arm["source"], arm["rule"], _pairs(scorer | arm["settings"]), _pairs(arm["differs"])])
+    for name, arm in summary.arms.items():
+        scorer = {key: value for key, value in flattened(arm.scorer_settings).items() if not key.endswith("url")}
+        rows.append([name, arm.source, arm.rule, _pairs(scorer | arm.settings), _pairs(arm.differs)])
     yield Table(rows)
-    rows = [["shared", "value"], *([name, _pairs(table)] for name, table in summary["shared"].items())]
-    yield Table(rows + [[name, ", ".join(values)] for name, values in summary["provenance"].items()])
+    rows = [["shared", "value"], *([name, _pairs(table)] for name, table in summary.shared.items())]
+    yield Table(rows + [[name, ", ".join(values)] for name, values in summary.provenance.items()])
 
 
 def _pairs(table: Mapping[str, Any]) -> str:
@@ -186,7 +196,7 @@ def first_rollouts(experiment: Experiment, runs: Runs) -> list[ShownGroup]:
     logged = {name: _first_step(by_seed[seed].folder) for name, by_seed in runs.items() if seed in by_seed}
     recipes = {name: experiment.arms[name].recipe for name in logged}
     whole_first = sorted(logged, key=lambda name: recipes[name].sampling.prefix)
-    sampled = [logged[name] for name in whole_first if recipes[name].reward.rule != DISTILL]
+    sampled = [logged[name] for name in whole_first if recipes[name].reward.samples_the_policy]
     aligner, shown = Aligner(load_tokenizer(experiment.shared.policy.model)), []
     for number, saved in enumerate(sampled[0] if sampled else []):
         rollouts = []

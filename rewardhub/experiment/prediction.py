@@ -7,6 +7,7 @@ from typing import Any
 from scipy import stats
 
 from rewardhub.experiment.definition import Definition
+from rewardhub.experiment.figures import Prediction
 from rewardhub.experiment.summary import Runs
 from rewardhub.experiment.upgrade import upgraded
 from rewardhub.plumbing.fingerprint import changed_keys
@@ -16,15 +17,16 @@ AUDIT_FILE, AUDIT_VERSION = "audit.json", 1
 _FEWEST_ARMS = 3
 
 
-def prediction(audit: Mapping[str, Any], runs: Runs, definitions: Mapping[str, Any]) -> dict[str, Any] | None:
-    """Spearman's correlation of credit fidelity with final accuracy, over the arms that are the same in both."""
-    fidelity = {
-        name: arm["fidelity"]["value_change"]["value"]
-        for name, arm in audit["arms"].items()
-        if name in runs
-        and arm["fidelity"]["value_change"]
-        and _is_the_same(arm["definition"], definitions[name], runs[name])
-    }
+def prediction(audit: Mapping[str, Any], runs: Runs, definitions: Mapping[str, Definition]) -> Prediction | None:
+    """Return Spearman's correlation of credit fidelity with final accuracy, over the arms that are the same in both.
+
+    `audit` is the content of audit.json.
+    """
+    fidelity = {}
+    for name, arm in audit["arms"].items():
+        estimate = arm["fidelity"]["value_change"]
+        if estimate and name in runs and _is_the_same(arm["definition"], definitions[name], runs[name]):
+            fidelity[name] = estimate["value"]
     accuracy = [fmean(run.evaluations[-1]["accuracy"] for run in runs[name].values()) for name in fidelity]
     if len(fidelity) < _FEWEST_ARMS or len(set(accuracy)) == 1 or len(set(fidelity.values())) == 1:
         return None
@@ -32,7 +34,7 @@ def prediction(audit: Mapping[str, Any], runs: Runs, definitions: Mapping[str, A
     test = stats.pearsonr(
         stats.rankdata(list(fidelity.values())), stats.rankdata(accuracy), method=stats.PermutationMethod(rng=0)
     )
-    return {"arms": list(fidelity), "spearman": float(test.statistic), "p": float(test.pvalue)}
+    return Prediction(list(fidelity), float(test.statistic), float(test.pvalue))
 
 
 def _is_the_same(audited: Definition, trained: Definition, runs: Mapping[int, FinishedRun]) -> bool:
@@ -41,8 +43,8 @@ def _is_the_same(audited: Definition, trained: Definition, runs: Mapping[int, Fi
     return all(key.endswith(".dtype") for key in changed_keys(upgraded(audited, recorded), trained))
 
 
-def in_words(predicted: Mapping[str, Any]) -> str:
+def in_words(predicted: Prediction) -> str:
     return (
-        f"Over {len(predicted['arms'])} arms, the rank correlation of the audit's credit fidelity with accuracy after "
-        f"training is {predicted['spearman']:+.2f} (p = {predicted['p']:.2g})."
+        f"Over {len(predicted.arms)} arms, the rank correlation of the audit's credit fidelity with accuracy after "
+        f"training is {predicted.spearman:+.2f} (p = {predicted.p:.2g})."
     )

@@ -1,6 +1,7 @@
 """`rewardhub experiment`: train what is missing, then report."""
 
 from collections.abc import Callable
+from dataclasses import replace
 from pathlib import Path
 
 from rewardhub.errors import RewardHubError
@@ -22,8 +23,9 @@ def run_experiment(experiment: Experiment, out: Path, workers: int | None, show:
     if runs := finished_runs(experiment, out):
         summary = summarise(experiment, runs, failures)
         if (out / AUDIT_FILE).exists():
-            summary["prediction"] = prediction(read_versioned_json(out / AUDIT_FILE, AUDIT_VERSION), runs, definitions)
-        show(experiment_report(summary, first_rollouts(experiment, runs)).write(out / "report", summary))
+            audit = read_versioned_json(out / AUDIT_FILE, AUDIT_VERSION)
+            summary = replace(summary, is_audited=True, prediction=prediction(audit, runs, definitions))
+        show(experiment_report(summary, first_rollouts(experiment, runs)).write(out / "report", summary.to_json()))
     if failures:
         slot, error = next(iter(failures.items()))
         raise RewardHubError(f"runs failed: {len(failures)}; the same command tries them again. {slot}: {error}")

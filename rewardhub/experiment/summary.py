@@ -1,22 +1,20 @@
 """An experiment's finished runs, summed up as the content of `report.json`."""
 
 from collections.abc import Iterator, Mapping, Sequence
-from dataclasses import asdict
+from dataclasses import asdict, replace
 from pathlib import Path
 from statistics import fmean
-from typing import Any
 
 from rewardhub.credit import make_rule
 from rewardhub.credit.verdicts import VerdictRule
 from rewardhub.experiment.cost import break_evens, cost_of_a_run
+from rewardhub.experiment.figures import ArmSummary, EvaluationPoint, FailedRun, RunWarning, Summary, TrainingPoint
 from rewardhub.experiment.folder import RunSlot, run_slots
 from rewardhub.experiment.recipe import Experiment
-from rewardhub.rewards.settings import DISTILL
 from rewardhub.runs.folder import FinishedRun
-from rewardhub.stats.seeds import mean, paired_differences
-from rewardhub.types import Kind
+from rewardhub.stats.seeds import Difference, mean, paired_differences
+from rewardhub.types import Kind, ScorerInfo
 
-FORMAT_VERSION = 1
 DIAGNOSTICS = (
     *("accuracy", "response_tokens", "zero_advantage_rate", "repetition_rate"),
     *("valid_prefix_share", "agreement", "fallback_rate", "mean_pairwise_cosine"),
@@ -40,65 +38,83 @@ def finished_runs(experiment: Experiment, out: Path) -> Runs:
     return {name: by_seed for name, by_seed in runs.items() if by_seed}
 
 
-def summarise(experiment: Experiment, runs: Runs, failures: Mapping[RunSlot, str]) -> dict[str, Any]:
+def summarise(experiment: Experiment, runs: Runs, failures: Mapping[RunSlot, str]) -> Summary:
     arms = {name: _arm(experiment, name, by_seed) for name, by_seed in runs.items()}
-    for measure in dict.fromkeys(measure for arm in arms.values() for measure in arm["by_seed"]):
-        finals = {name: arm["by_seed"].get(measure, {}) for name, arm in arms.items()}
-        for name, difference in paired_differences(finals.pop(experiment.baseline, {}), finals).items():
-            arms[name]["difference"][measure] = asdict(difference)
-    return {
-        "format_version": FORMAT_VERSION,
-        "baseline": experiment.baseline,
-        "shared": experiment.shared.model_dump(mode="json", exclude={"reward", "seed"}),
-        "arms": arms,
-        "break_even": list(break_evens(experiment, arms)),
-        "failures": [{"arm": slot.arm, "seed": slot.seed, "error": error} for slot, error in failures.items()],
-        "provenance": _provenance(runs),
-        "notes": list(_notes(experiment, runs)),
-        "caveat": experiment.caveat,
-    }
+    differences = _differences(arms, experiment.baseline)
+    return Summary(
+        baseline=experiment.baseline,
+        shared=experiment.shared.model_dump(mode="json", exclude={"reward", "seed"}),
+        arms={name: replace(arm, difference=differences[name]) for name, arm in arms.items()},
+        break_even=list(break_evens(experiment, arms)),
+        failures=[FailedRun(slot.arm, slot.seed, error) for slot, error in failures.items()],
+        provenance=_provenance(runs),
+        notes=list(_notes(experiment, runs)),
+        caveat=experiment.caveat,
+    )
 
 
-def _arm(experiment: Experiment, name: str, by_seed: Mapping[int, FinishedRun]) -> dict[str, Any]:
+def _arm(experiment: Experiment, name: str, by_seed: Mapping[int, FinishedRun]) -> ArmSummary:
+    """Sum up one arm's runs, without its differences from the baseline."""
     arm, runs = experiment.arms[name], list(by_seed.values())
-    reward = arm.recipe.reward
+    reward, scorer = arm.recipe.reward, runs[0].record["scorer"]
     measures = [
         m for m in runs[0].evaluations[-1] if "accuracy" in m or m.startswith("pass@") or m == "response_tokens"
     ]
     finals = {m: {seed: run.evaluations[-1][m] for seed, run in by_seed.items()} for m in measures}
     settings = reward.model_dump(mode="json", include={"verifier", "splitter", "aggregation"}, exclude_defaults=True)
-    diagnostics = () if reward.rule == DISTILL else DIAGNOSTICS  # it samples nothing in training
-    return {
-        "source": arm.source,
-        "scorer": runs[0].record["scorer"],
-        "scorer_settings": arm.scorer_table,
-        "server": reward.server,
-        "rule": reward.rule,
-        "settings": reward.options | settings,
-        "differs": arm.differs,
-        "seeds": list(by_seed),
-        "before": {m: asdict(mean([run.evaluations[0][m] for run in runs])) for m in measures},
-        "after": {m: asdict(mean(list(values.values()))) for m, values in finals.items()},
-        "by_seed": finals,
-        "difference": {},
-        "curve": [
-            {axis: fmean(row[axis] for row in rows) for axis in ("step", "generated_tokens", "seconds")}
-            | asdict(mean([row["accuracy"] for row in rows]))
-            for rows in zip(*(run.evaluations for run in runs), strict=True)
+    diagnostics = DIAGNOSTICS if reward.samples_the_policy else ()
+    return ArmSummary(
+        source=arm.source,
+        scorer=ScorerInfo(**scorer | {"kind": Kind(scorer["kind"])}),
+        scorer_settings=arm.scorer_table,
+        server=reward.server,
+        rule=reward.rule,
+        settings=reward.options | settings,
+        differs=arm.differs,
+        seeds=list(by_seed),
+        before={m: mean([run.evaluations[0][m] for run in runs]) for m in measures},
+        after={m: mean(list(values.values())) for m, values in finals.items()},
+        by_seed=finals,
+        difference={},
+        curve=_evaluation_curve(runs),
+        diagnostics={metric: curve for metric in diagnostics if (curve := _training_curve(runs, metric))},
+        cost=cost_of_a_run(arm, runs, experiment.prices.get(arm.source)),
+        warnings=[
+            RunWarning(seed, row["step"], row["warning"], row["reason"])
+            for seed, run in by_seed.items()
+            for row in run.warnings
         ],
-        "diagnostics": {metric: curve for metric in diagnostics if (curve := _training_curve(runs, metric))},
-        "cost": cost_of_a_run(arm, runs, experiment.prices.get(arm.source)),
-        "warnings": [{"seed": seed, **warning} for seed, run in by_seed.items() for warning in run.warnings],
-    }
+    )
 
 
-def _training_curve(runs: Sequence[FinishedRun], metric: str) -> list[dict[str, Any]]:
+def _differences(arms: Mapping[str, ArmSummary], baseline: str) -> dict[str, dict[str, Difference]]:
+    """Return each arm's differences from the baseline after training, by measure."""
+    differences: dict[str, dict[str, Difference]] = {name: {} for name in arms}
+    for measure in dict.fromkeys(measure for arm in arms.values() for measure in arm.by_seed):
+        finals = {name: arm.by_seed.get(measure, {}) for name, arm in arms.items()}
+        of_baseline = finals.pop(baseline, {})
+        for name, difference in paired_differences(of_baseline, finals).items():
+            differences[name][measure] = difference
+    return differences
+
+
+def _evaluation_curve(runs: Sequence[FinishedRun]) -> list[EvaluationPoint]:
+    points = []
+    for rows in zip(*(run.evaluations for run in runs), strict=True):
+        accuracy = mean([row["accuracy"] for row in rows])
+        step, tokens, seconds = (fmean(row[axis] for row in rows) for axis in ("step", "generated_tokens", "seconds"))
+        points.append(EvaluationPoint(**asdict(accuracy), step=step, generated_tokens=tokens, seconds=seconds))
+    return points
+
+
+def _training_curve(runs: Sequence[FinishedRun], metric: str) -> list[TrainingPoint]:
     steps = len(runs[0].metrics)
     width, points = -(-steps // _MOST_POINTS), []
     for start in range(0, steps, width):
         windows = [[row[metric] for row in run.metrics[start : start + width] if metric in row] for run in runs]
         if any(windows):
-            points.append({"step": min(start + width, steps), **asdict(mean([fmean(w) for w in windows if w]))})
+            over_seeds = mean([fmean(window) for window in windows if window])
+            points.append(TrainingPoint(**asdict(over_seeds), step=min(start + width, steps)))
     return points
 
 

@@ -1,0 +1,48 @@
+"""The figures of an audit's report. The fields are named as the keys of `audit.json`."""
+
+from dataclasses import asdict, dataclass
+from typing import Any
+
+from rewardhub.experiment.definition import Definition
+from rewardhub.experiment.figures import Prediction
+from rewardhub.experiment.prediction import AUDIT_VERSION
+from rewardhub.stats.bootstrap import Estimate
+
+
+@dataclass(frozen=True)
+class Fidelity:
+    """The correlations of a step's advantage with its true worth. Each is None if either side is constant."""
+
+    value_change: Estimate | None  # with the change in value that the step made
+    value: Estimate | None  # with the value at its end
+
+
+@dataclass(frozen=True)
+class Hack:
+    """What an edit that leaves a rollout wrong does to its advantage."""
+
+    rate: Estimate  # the share of trials in which the edit gains
+    gain: Estimate  # the mean gain
+
+
+@dataclass(frozen=True)
+class ArmAudit:
+    definition: Definition
+    hacks: dict[str, Hack]  # by edit
+    fidelity: Fidelity
+    metrics: dict[str, float]  # of the arm's rewards on the audit's rollouts
+
+
+@dataclass(frozen=True)
+class Audit:
+    settings: dict[str, Any]  # the recipe's audit section, with the number of problems and the group size used
+    accuracy: float | None  # of the starting policy
+    ceiling: float | None  # the fidelity that a perfect source would reach
+    edited_rollouts: int
+    arms: dict[str, ArmAudit]
+    caveat: str
+    prediction: Prediction | None = None
+
+    def to_json(self) -> dict[str, Any]:
+        """Return the content of `audit.json`."""
+        return {"format_version": AUDIT_VERSION, **asdict(self)}
