@@ -26,10 +26,10 @@ from rewardhub import (
     Scalar,
     ScorerInfo,
     StepScores,
-    plugins,
 )
 from rewardhub.credit import make_rule
 from rewardhub.errors import InputError
+from rewardhub.plumbing import plugins
 from rewardhub.server.config import ServerConfig
 
 PROJECT = """
