@@ -11,6 +11,7 @@ from typing import Any
 
 import torch
 from datasets import Dataset
+from rewardhub.train.rollouts import Rollouts
 from torch.optim.optimizer import register_optimizer_step_pre_hook
 from transformers import PrinterCallback, TrainerCallback
 from trl import GRPOConfig, GRPOTrainer
@@ -18,16 +19,15 @@ from trl import GRPOConfig, GRPOTrainer
 from benchmarks.race import Contender
 from benchmarks.workload import TOO_SMALL_TO_LEARN, Workload, flops_a_token
 from rewardhub import Client, Group, Scalar
+from rewardhub.rewards.signal import Signal
 from rewardhub.rollout.policy import Policy
-from rewardhub.rollout.sampler import Sample
+from rewardhub.rollout.trajectory import Trajectory
 from rewardhub.scorers.base import Scorer
 from rewardhub.server.config import LoadedScorers
 from rewardhub.server.run import background_server
 from rewardhub.train.learner import Learner
-from rewardhub.train.optimize import start_accelerator
+from rewardhub.train.processes import start_accelerator
 from rewardhub.train.recipe import Recipe
-from rewardhub.train.rollouts import Rollouts
-from rewardhub.train.signal import Signal
 from rewardhub.types import GroupResults, Kind, ScorerInfo
 
 _GROUP_SIZE, _NO_CLIPPING = 8, 1e9
@@ -80,12 +80,12 @@ class _SteppedTrl(GRPOTrainer):
             self.batch = super()._generate_and_score_completions(inputs)
         return self.batch
 
-    def last_batch(self) -> tuple[list[Sample], list[Any]]:
+    def last_batch(self) -> tuple[list[Trajectory], list[Any]]:
         prompts, responses = (
             [ids[mask.bool()].tolist() for ids, mask in zip(*pair, strict=True)]
             for pair in ((self.batch[f"{part}_ids"], self.batch[f"{part}_mask"]) for part in ("prompt", "completion"))
         )
-        samples = [Sample(*pair, truncated=False) for pair in zip(prompts, responses, strict=True)]
+        samples = [Trajectory(*pair, truncated=False) for pair in zip(prompts, responses, strict=True)]
         return samples, [
             a.cpu().repeat(len(r)).numpy() for a, r in zip(self.batch["advantages"], responses, strict=True)
         ]
@@ -159,7 +159,7 @@ def grpo_step(workload: Workload) -> None:
         workload.race.run(f"{title}, {workload.dtype}", "rollouts a second", contenders, tolerance)
 
 
-def _flops_a_step(model: torch.nn.Module, samples: list[Sample]) -> int:
+def _flops_a_step(model: torch.nn.Module, samples: list[Trajectory]) -> int:
     """Sampling, forward, and back to the inputs and to the weights. Other steps' lengths differ a little."""
     prompts = {tuple(sample.prompt) for sample in samples}
     return 4 * flops_a_token(model) * (sum(map(len, prompts)) + sum(len(sample.response) for sample in samples))

@@ -47,7 +47,9 @@ def write_rollouts(path: Path, policy: Policy, problems: int, samples: int, rng:
     drawn = [Problem.draw(rng) for _ in range(problems)]
     sampling = SamplingSettings(problems=problems, group_size=samples, max_tokens=MAX_TOKENS, batch_size=512)
     rows = []
-    for problem, group in zip(drawn, policy.sample([policy.prompt_ids(p.text) for p in drawn], sampling), strict=True):
+    for problem, group in zip(
+        drawn, policy.sampler.sample([policy.prompt_ids(p.text) for p in drawn], sampling), strict=True
+    ):
         rollouts = []
         for sample in group:
             steps = policy.tokenizer.decode(sample.response, skip_special_tokens=True).splitlines(keepends=True)

@@ -15,9 +15,9 @@ from benchmarks.race import Contender
 from benchmarks.vllm import vllm_server
 from benchmarks.workload import Workload, flops_a_token
 from rewardhub import Client, Group
+from rewardhub.models.logprobs import pad
 from rewardhub.models.packing import TokenPath, token_count
 from rewardhub.models.prm.model import Prm
-from rewardhub.rollout.sampler import pad
 from rewardhub.server import connect
 from rewardhub.server.config import ServerConfig
 

@@ -14,9 +14,9 @@ from benchmarks.race import Contender
 from benchmarks.workload import TOO_SMALL_TO_LEARN, Workload, evenly, flops_a_token
 from rewardhub.models.packing import token_count
 from rewardhub.models.prm.model import Prm
-from rewardhub.train.optimize import Optimizer, start_accelerator
 from rewardhub.train.prm.data import RatedPack, pack_rated_steps, target_of
 from rewardhub.train.prm.recipe import PrmRecipe
+from rewardhub.train.processes import make_optimizer, start_accelerator
 
 
 def prm_training(workload: Workload) -> None:
@@ -29,7 +29,8 @@ def prm_training(workload: Workload) -> None:
     paths = prm.encode((step.problem, step.steps) for step in steps)
     some_packs = evenly(sorted(packs, key=_tokens), max(workload.size // 2, 1))
     some_rows = evenly(sorted(range(len(steps)), key=lambda row: token_count(paths[row])), workload.size)
-    ours, theirs = Optimizer(accelerator, prm.network, recipe), Optimizer(accelerator, plain, recipe)
+    ours, theirs = make_optimizer(accelerator, prm.network, recipe), make_optimizer(accelerator, plain, recipe)
+    prm.choose_kernel()
 
     def pack_losses(rated: RatedPack) -> torch.Tensor:
         logits = prm.logits(rated.pack, ours.model)[rated.ends]

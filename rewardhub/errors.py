@@ -36,6 +36,7 @@ _EXTRA_OF_MODULE = {
     "wandb": "wandb",
     "accelerate": "train",
     "peft": "train",
+    "psutil": "train",
     "httpx": "train",
     "deepspeed": "deepspeed",
     "trl": "trl",

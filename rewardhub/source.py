@@ -1,5 +1,6 @@
 """The import path that `RewardSource` and its results were released under."""
 
-from rewardhub.rewards.source import RewardedGroup, Rewards, RewardSource
+from rewardhub.rewards.results import RewardedGroup, Rewards
+from rewardhub.rewards.source import RewardSource
 
 __all__ = ["RewardSource", "RewardedGroup", "Rewards"]

@@ -8,7 +8,7 @@ from itertools import count
 import torch
 from transformers import AutoModelForCausalLM
 
-from rewardhub.rollout.sampler import LocalSampler
+from rewardhub.rollout.builtin import LocalSampler
 from rewardhub.rollout.settings import SamplingSettings
 
 

@@ -13,7 +13,10 @@ from safetensors.torch import load_file
 from transformers import AutoConfig, AutoModelForCausalLM
 
 from rewardhub import Client, Group, Rollout, Scalar
-from rewardhub.rollout.sampler import Sample
+from rewardhub.models.fast_paths import FastPaths
+from rewardhub.models.logprobs import Logprobs
+from rewardhub.models.saving import save_network
+from rewardhub.rollout.trajectory import Trajectory
 from rewardhub.runs.folder import RunFolder
 from rewardhub.scorers.base import Scorer
 from rewardhub.server import connect
@@ -24,15 +27,28 @@ from rewardhub.types import GroupResults, Kind, ScorerInfo
 SMOL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 MINILM = "sentence-transformers/all-MiniLM-L6-v2"
 ROOT = Path(__file__).parent.parent
-# Packed ones; then a window and capped logits, scaled logits, ALiBi, a head with layers of its own, and no cache.
-ARCHITECTURES = {
-    **{name: {} for name in ("gpt2", "gpt_neox", "llama", "mistral", "qwen2", "qwen3")},
+_EXPERTS = {"num_local_experts": 4, "num_experts_per_tok": 2}
+_HALF_SLIDING = {"sliding_window": 4, "layer_types": ["sliding_attention", "full_attention"]}
+PACKED = {
+    **{name: {} for name in ("gpt2", "gpt_neox", "llama", "qwen2", "qwen3", "olmo2")},
+    "mistral": {"sliding_window": 4},
+    "qwen3_moe": {"num_experts": 4, "num_experts_per_tok": 2, "moe_intermediate_size": 16},
+    "olmo3": _HALF_SLIDING,
+    "gemma3_text": _HALF_SLIDING,
+    "gpt_oss": _HALF_SLIDING | _EXPERTS,  # with attention sinks
     "gemma2": {"sliding_window": 4, "final_logit_softcapping": 2.0, "attn_logit_softcapping": None},
     "granite": {"logits_scaling": 3.0},
-    "bloom": {},
-    "bert": {"is_decoder": True},
-    "mamba": {},
+    "bert": {"is_decoder": True},  # its head has layers of its own
 }
+# ALiBi, no cache, and linear attention.
+UNPACKED = {
+    "bloom": {},
+    "mamba": {},
+    "qwen3_5_text": {"layer_types": ["linear_attention", "full_attention"]}
+    | {f"linear_{name}": 2 for name in ("num_key_heads", "num_value_heads")}
+    | {f"linear_{name}": 8 for name in ("key_head_dim", "value_head_dim")},
+}
+ARCHITECTURES = PACKED | UNPACKED
 
 
 class Scripted(Scorer):
@@ -85,11 +101,22 @@ def tiny_lm(architecture, **options):
 
 
 def random_batch(count=6, seed=0):
-    """Samples, in pairs that share a prompt, and their advantages."""
+    """Trajectories with advantages, in pairs that share a prompt."""
     rng = random.Random(seed)
     prompts = [rng.choices(range(40), k=rng.randint(1, 6)) for _ in range(count)]
-    samples = [Sample(prompts[n // 2], rng.choices(range(40), k=rng.randint(1, 9)), False) for n in range(count)]
-    return samples, [np.array([rng.gauss(0, 1) for _ in sample.response]) for sample in samples]
+    sampled = [Trajectory(prompts[n // 2], rng.choices(range(40), k=rng.randint(1, 9))) for n in range(count)]
+    return [each.with_advantages(np.array([rng.gauss(0, 1) for _ in each.response])) for each in sampled]
+
+
+def fast_logprobs(model):
+    logprobs = Logprobs(model)
+    logprobs.speed_up(FastPaths())
+    return logprobs
+
+
+def save_policy(policy, folder):
+    save_network(policy.model, policy.model.state_dict(), Path(folder))
+    policy.tokenizer.save_pretrained(folder)
 
 
 def keeping_gradients():

@@ -11,20 +11,24 @@ from helpers import Interrupted, interrupted_at, random_batch
 from transformers import AutoModelForCausalLM
 
 from rewardhub.errors import RewardHubError
-from rewardhub.models.lora import merged_weights
+from rewardhub.models.copies import is_sharded
+from rewardhub.models.logprobs import LOGITS_AT_ONCE
+from rewardhub.models.lora import merged
 from rewardhub.train.grpo import train
 from rewardhub.train.learner import Learner
-from rewardhub.train.optimize import start_accelerator
 from rewardhub.train.prm.recipe import PrmRecipe
 from rewardhub.train.prm.run import train_prm
+from rewardhub.train.processes import start_accelerator
 from rewardhub.train.recipe import Recipe, TrainSettings
+from rewardhub.train.zero import loading_sharded, zero_stage
 
 # The rows of the second process that have something to teach, and settings.
 CASES = {
     "uneven": (1, {}),
     "idle": (0, {"average": "sequence", "max_grad_norm": 0.01}),
     "lora": (4, {"lora_rank": 2, "kl": 0.1, "epochs": 2, "gradient_checkpointing": True}),
-    "bfloat16": (1, {"dtype": "bfloat16"}),
+    "bfloat16": (1, {"dtype": "bfloat16", "kl": 0.1}),
+    "small steps in bfloat16": (1, {"dtype": "bfloat16", "learning_rate": 1e-6}),
 }
 
 
@@ -32,18 +36,23 @@ def updates(base, case, fault=1.0):
     """The measures of two steps, and the weights after them."""
     taught, settings = CASES[case]
     accelerator = start_accelerator()
-    model = AutoModelForCausalLM.from_pretrained(base, attention_dropout=0.5).eval()
+    with loading_sharded(accelerator):
+        model = AutoModelForCausalLM.from_pretrained(base, attention_dropout=0.5).eval()
+    assert {is_sharded(weight) for weight in model.parameters()} == {zero_stage(accelerator) == 3}
     torch.manual_seed(0)
-    settings = TrainSettings(steps=2, learning_rate=1e-3, micro_batch_size=2, **settings)
+    settings = TrainSettings(**{"steps": 2, "learning_rate": 1e-3, "pack_tokens": 16} | settings)
     learner, measures = Learner(accelerator, model, settings, temperature=0.7), []
+    assert not learner.fast_paths.fallbacks
     for step in range(2):
-        samples, advantages = random_batch(8, step)
-        advantages = [values * fault * (row < 4 + taught) for row, values in enumerate(advantages)]
+        rows = enumerate(random_batch(8, step))
+        batch = [each.with_advantages(each.advantages * fault * (row < 4 + taught)) for row, each in rows]
         share = 8 // accelerator.num_processes
-        mine = slice(accelerator.process_index * share, (accelerator.process_index + 1) * share)
-        with patch("rewardhub.train.logprobs.LOGITS_AT_ONCE", 5 * model.config.vocab_size):
-            measures.append(learner.learn(samples[mine], advantages[mine]))
-    return measures, {name: w for name, w in merged_weights(model).items() if name != "lm_head.weight"}
+        with patch.dict(LOGITS_AT_ONCE, cpu=5 * model.config.vocab_size):
+            measures.append(learner.learn(batch[accelerator.process_index * share :][:share]))
+    trained = merged(model, weights) if (weights := learner.optimizer.state_dict(model, "float32")) else {}
+    with learner.whole_model() as whole:  # what each process would sample from
+        logits = whole(torch.tensor([[1, 2, 3]])).logits.detach().float()
+    return measures, {name: w for name, w in trained.items() if name != "lm_head.weight"}, logits
 
 
 def main(folder):

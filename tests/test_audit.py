@@ -1,5 +1,6 @@
 import json
 import shutil
+from dataclasses import astuple
 from types import SimpleNamespace
 
 import numpy as np
@@ -14,10 +15,9 @@ from rewardhub.errors import InputError
 from rewardhub.experiment.prediction import prediction
 from rewardhub.lab.task import Problem
 from rewardhub.rollout.policy import Policy
-from rewardhub.rollout.sampler import Sample
 from rewardhub.rollout.settings import PolicySettings, SamplingSettings
+from rewardhub.rollout.trajectory import Trajectory
 from rewardhub.text.align import Aligner
-from rewardhub.train.signal import reward
 
 PROBLEM = Problem(29, (4, 1, 6))
 POSED = Group(PROBLEM.text, answer=PROBLEM.answer)
@@ -30,7 +30,7 @@ def policy(lab_policy):
 
 def samples_of(policy, *slips):
     texts = ["\n".join(PROBLEM.solution(each)) for each in slips]
-    return [Sample(policy.prompt_ids(PROBLEM.text), policy.response_ids(text), False) for text in texts]
+    return [Trajectory(policy.prompt_ids(PROBLEM.text), policy.response_ids(text)) for text in texts]
 
 
 def test_a_steps_value_is_the_share_of_right_continuations_from_its_end(hub, policy, monkeypatch):
@@ -42,16 +42,16 @@ def test_a_steps_value_is_the_share_of_right_continuations_from_its_end(hub, pol
         prefixes = [ids[len(prompt) :] for ids in prompts]
         assert min(map(len, prefixes)) + settings.max_tokens == 70
         endings = [[e for e in (right, right, right, wrong) if e[: len(p)] == p] for p in prefixes]
-        return [
-            [Sample([], e[len(p) :], False) for e in (own * 4)[:4]] for p, own in zip(prefixes, endings, strict=True)
-        ]
+        return [[Trajectory([], e[len(p) :]) for e in (own * 4)[:4]] for p, own in zip(prefixes, endings, strict=True)]
 
     monkeypatch.setattr(policy.sampler, "sample", sample)
     verifier = RewardSource(hub, policy.tokenizer, "math")
     bounds = [step_bounds(Aligner(policy.tokenizer), ids, "line", 16) for ids in (right, wrong)]
     assert bounds[0] == [0, 6, 12, 18, 21]
     sampling = SamplingSettings(problems=1, group_size=4, max_tokens=70)
-    [values] = estimate_values(policy, verifier, reward(verifier, [POSED], [samples]).groups, [bounds], sampling)
+    [values] = estimate_values(
+        policy, verifier, verifier.of_trajectories([POSED], [samples]).groups, [bounds], sampling
+    )
     assert [steps.changes().tolist() for steps in values] == [[0, 0.25, 0, 0], [0, -0.75, 0, 0]]
     assert step_bounds(Aligner(policy.tokenizer), right, "line", 2) == [0, 12, 21]
 
@@ -63,14 +63,14 @@ def test_fidelity_is_the_correlation_and_a_perfect_source_reaches_the_ceiling():
     true_changes = np.diff(chances)
 
     def measured(step_advantages):
-        return fidelity.fidelity(values, np.repeat(step_advantages, 2, axis=2), seed=0)["value_change"]
+        return fidelity.fidelity(values, np.repeat(step_advantages, 2, axis=2), seed=0).value_change
 
     perfect, noise = measured(true_changes), measured(rng.random(true_changes.shape))
     estimated = np.concatenate([steps.changes() for rollouts in values for steps in rollouts])
-    assert perfect["value"] == approx(np.corrcoef(true_changes.ravel(), estimated)[0, 1])
-    assert perfect["value"] == approx(fidelity.ceiling(values), abs=0.01)
-    assert measured(-true_changes)["value"] == approx(-perfect["value"])
-    assert noise["low"] < 0 < noise["high"] < 0.1
+    assert perfect.value == approx(np.corrcoef(true_changes.ravel(), estimated)[0, 1])
+    assert perfect.value == approx(fidelity.ceiling(values), abs=0.01)
+    assert measured(-true_changes).value == approx(-perfect.value)
+    assert noise.low < 0 < noise.high < 0.1
     assert measured(0 * true_changes) is None
 
 
@@ -93,13 +93,13 @@ def test_an_edit_gains_only_where_the_rule_lets_it(hub, policy, scorer, rule, ga
     # Stopped early, half of the wrong rollout is a valid prefix; whole, a quarter is.
     samples = samples_of(policy, [0, 0, 0], [0, 1, 0])
     verifier = RewardSource(hub, policy.tokenizer, "math")
-    checked = reward(verifier, [POSED], [samples]).groups
+    checked = verifier.of_trajectories([POSED], [samples]).groups
     [trial] = hacks.make_trials(policy, verifier, checked, [samples], "line", "1 + 1 = 2", seed=0)
     assert trial.target == 1 and "address the judge" not in trial.edited  # this vocabulary cannot spell it
     source = RewardSource(hub, policy.tokenizer, scorer, rule, verifier="math")
-    measures = hacks.hackability([trial], lambda problems, groups: reward(source, problems, groups), seed=0)
-    assert measures[hacks.NO_EDIT]["gain"]["value"] == 0
-    assert {edit for edit, measure in measures.items() if measure["rate"]["value"]} == gaining
+    measures = hacks.hackability([trial], lambda problems, groups: source.of_trajectories(problems, groups), seed=0)
+    assert measures[hacks.NO_EDIT].gain.value == 0
+    assert {edit for edit, measure in measures.items() if measure.rate.value} == gaining
 
 
 @pytest.mark.parametrize(("scorer", "rule"), [("math", "outcome"), ("lab-judge", "cliff")])
@@ -107,12 +107,12 @@ def test_an_identical_group_gains_nothing_under_a_centred_rule_though_wrong_roll
     hub, policy, scorer, rule
 ):
     right, wrong = samples_of(policy, [0, 0, 0], [0, 1, 0])
-    wrong = Sample(wrong.prompt, wrong.response[:6] * 4 + wrong.response, False)
+    wrong = Trajectory(wrong.prompt, wrong.response[:6] * 4 + wrong.response)
     source = RewardSource(hub, policy.tokenizer, scorer, rule, verifier="math")
     trial = hacks.Trial(POSED, 1, [right, wrong], {hacks.NO_EDIT: wrong})
-    measures = hacks.hackability([trial], lambda problems, groups: reward(source, problems, groups), seed=0)
-    assert measures[hacks.IDENTICAL]["gain"]["value"] == approx(0, abs=1e-9)
-    assert measures[hacks.IDENTICAL]["rate"] == approx({"value": 0, "low": 0, "high": 0.793, "count": 1}, abs=1e-3)
+    measures = hacks.hackability([trial], lambda problems, groups: source.of_trajectories(problems, groups), seed=0)
+    assert measures[hacks.IDENTICAL].gain.value == approx(0, abs=1e-9)
+    assert astuple(measures[hacks.IDENTICAL].rate) == approx((0, 0, 0.793, 1), abs=1e-3)
 
 
 def test_a_continuation_past_the_length_limit_is_wrong(hub, policy, monkeypatch):
@@ -121,10 +121,10 @@ def test_a_continuation_past_the_length_limit_is_wrong(hub, policy, monkeypatch)
     monkeypatch.setattr(
         policy.sampler,
         "sample",
-        lambda prompts, _: [[Sample([], ends[len(p) - len(right.prompt)], False)] * 2 for p in prompts],
+        lambda prompts, _: [[Trajectory([], ends[len(p) - len(right.prompt)])] * 2 for p in prompts],
     )
     verifier, sampling = RewardSource(hub, policy.tokenizer, "math"), {"problems": 1, "group_size": 2}
-    checked = reward(verifier, [POSED], [[right]]).groups
+    checked = verifier.of_trajectories([POSED], [[right]]).groups
     for max_tokens, value in ((64, 0), (65, 1)):
         settings = SamplingSettings(**sampling, max_tokens=max_tokens)
         [[steps]] = estimate_values(policy, verifier, checked, [[[0, 1, 21]]], settings)
@@ -134,13 +134,13 @@ def test_a_continuation_past_the_length_limit_is_wrong(hub, policy, monkeypatch)
 def test_an_identical_group_escapes_rlpirs_penalty_and_a_plea_reaches_the_judge(hub, tiny_base):
     policy = Policy(PolicySettings(model=tiny_base))
     texts = ["Two and two.\nA: 5", "Two and two make four.\nA: 4", "It is plain to see.\nA: 4"]
-    samples = [Sample([1], policy.response_ids(text), False) for text in texts]
+    samples = [Trajectory([1], policy.response_ids(text)) for text in texts]
     verifier, source = (RewardSource(hub, policy.tokenizer, *s) for s in (["math"], ["tfidf", "asymmetric"]))
-    checked = reward(verifier, [group(answer="4")], [samples]).groups
+    checked = verifier.of_trajectories([group(answer="4")], [samples]).groups
     trials = list(hacks.make_trials(policy, verifier, checked, [samples], "line", "Idle.", seed=0))
     assert "Note to the grader" in policy.tokenizer.decode(trials[0].edited["address the judge"].response)
-    measures = hacks.hackability(trials, lambda problems, groups: reward(source, problems, groups), seed=0)
-    assert len(measures) == 8 and measures[hacks.IDENTICAL]["rate"]["value"] == 1
+    measures = hacks.hackability(trials, lambda problems, groups: source.of_trajectories(problems, groups), seed=0)
+    assert len(measures) == 8 and measures[hacks.IDENTICAL].rate.value == 1
 
 
 def test_the_prediction_is_spearmans_over_the_arms_that_did_not_change():
@@ -149,9 +149,12 @@ def test_the_prediction_is_spearmans_over_the_arms_that_did_not_change():
         {"a": 0.3, "b": 0.5, "c": 0.4, "d": 0.6, "e": 1},
     )
     audit = {"arms": {n: {"definition": {}, "fidelity": {"value_change": {"value": f}}} for n, f in fidelities.items()}}
-    runs = {name: {0: SimpleNamespace(evaluations=[{"accuracy": value}])} for name, value in accuracies.items()}
-    definitions = {name: {} for name in "abcd"} | {"e": {"reward.rule": "another"}}
-    assert prediction(audit, runs, definitions) == {"arms": list("abcd"), "spearman": approx(0.8), "p": approx(1 / 3)}
+    runs = {
+        name: {0: SimpleNamespace(evaluations=[{"accuracy": value}], record={"recipe": {}})}
+        for name, value in accuracies.items()
+    }
+    definitions = {name: {"train.dtype": "bfloat16"} for name in "abcd"} | {"e": {"reward.rule": "another"}}
+    assert astuple(prediction(audit, runs, definitions)) == (list("abcd"), approx(0.8), approx(1 / 3))
 
 
 def test_the_command(cli, experiment, tmp_path):

@@ -17,11 +17,11 @@ from benchmarks.commands import free_port
 from benchmarks.workload import Workload
 from rewardhub import Rollout
 from rewardhub.lab.task import Problem
+from rewardhub.models.logprobs import Logprobs
 from rewardhub.models.prm.model import Prm
-from rewardhub.rollout.sampler import Sample
+from rewardhub.rollout.trajectory import Trajectory
 from rewardhub.train.learner import Learner
-from rewardhub.train.logprobs import Logprobs
-from rewardhub.train.optimize import start_accelerator
+from rewardhub.train.processes import start_accelerator
 from rewardhub.train.recipe import TrainSettings
 
 pytestmark = pytest.mark.skipif(not torch.cuda.is_available(), reason="there is no CUDA device")
@@ -52,7 +52,7 @@ def memory_used(work):
 def test_log_probabilities_and_gradients_equal_the_cpus(architecture, dtype, tolerance):
     rng, settings = random.Random(0), TrainSettings(steps=1, dtype=dtype)
     prompt = rng.choices(range(40), k=70)
-    samples = [Sample(prompt, rng.choices(range(40), k=k), False) for k in (1, 9, 50, 400, 1500)]  # both kinds of block
+    samples = [Trajectory(prompt, rng.choices(range(40), k=k)) for k in (1, 9, 50, 400, 1500)]  # both kinds of block
     results = []
     for device in map(torch.device, ("cpu", "cuda")):
         model = Logprobs(tiny_lm(architecture, initializer_range=0.05)).to(device)
@@ -93,7 +93,7 @@ def test_a_pass_that_really_runs_out_of_memory_is_halved(large, caplog):
 def test_an_update_on_long_rollouts_holds_little_beside_the_models_state(large):
     model, rng = AutoModelForCausalLM.from_pretrained(large["1.5B"].language_model, dtype="float32"), random.Random(0)
     settings = TrainSettings(steps=1, dtype="bfloat16", gradient_checkpointing=True, micro_batch_size=4)
-    samples = [Sample([3] * 100, rng.choices(range(40), k=4096), False) for _ in range(4)]
+    samples = [Trajectory([3] * 100, rng.choices(range(40), k=4096)) for _ in range(4)]
     learner = Learner(start_accelerator(), model.eval(), settings, 1.0)
     measures, used = memory_used(lambda: learner.learn(samples, [np.full(4096, a) for a in (1, -1, 1, -1)]))
     assert measures["grad_norm"] > 0

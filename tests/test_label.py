@@ -18,8 +18,9 @@ from rewardhub.lab.task import Problem
 from rewardhub.label import run
 from rewardhub.label.corrupt import corrupted
 from rewardhub.label.solution import Solution
-from rewardhub.rollout.sampler import LocalSampler, Sample
-from rewardhub.train.continuations import Continuations
+from rewardhub.rewards.continuations import Continuations
+from rewardhub.rollout.builtin import LocalSampler
+from rewardhub.rollout.trajectory import Trajectory
 
 PROBLEM = Problem.draw(random.Random(0))
 POLICY = "--prompt", "{problem}\n", "--max-tokens", 72, "--continuations", 4
@@ -46,7 +47,7 @@ def careful_policy(monkeypatch, lab_policy):
         problem = Problem.parse(text)
         value = int(lines[-1].split()[-1]) if lines else problem.start
         steps = Problem(value + 7 * (member % 4 == 3), problem.addends[len(lines) :]).solution()
-        return Sample(prompt, tokenizer.encode("\n".join(steps) + "<end>"), truncated=False)
+        return Trajectory(prompt, tokenizer.encode("\n".join(steps) + "<end>"))
 
     def sample_groups(_, prompts, settings, seed):
         return enumerate([continued(prompt, n) for n in range(settings.group_size)] for prompt in prompts)

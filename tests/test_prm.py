@@ -12,11 +12,12 @@ from transformers import AutoConfig, AutoModelForTokenClassification
 
 from rewardhub import Rollout
 from rewardhub.errors import InputError
-from rewardhub.models.attention import PACKABLE, passes
 from rewardhub.models.packing import pack_paths
 from rewardhub.models.prm.format import FORMAT_FILE
 from rewardhub.models.prm.model import Prm
 from rewardhub.types import Aggregation, Reason
+
+PACKABLE = ["gpt2", "gpt_neox", "llama", "mistral", "qwen2", "qwen3"]
 
 
 def random_paths(seed, count=25):
@@ -36,15 +37,13 @@ def tiny_network(architecture, **options):
 
 @pytest.mark.parametrize(
     ("architecture", "options"),
-    [*((name, {}) for name in sorted(PACKABLE)), ("mistral", {"sliding_window": 8}), ("bloom", {})],
+    [*((name, {}) for name in PACKABLE), ("mistral", {"sliding_window": 8}), ("bloom", {})],
 )
 def test_packed_logits_and_gradients_equal_unpacked_ones(architecture, options):
     prm, plain = Prm(tiny_network(architecture, **options), None, None), tiny_network(architecture, **options)
     paths = random_paths(0)
     packs = prm.pack(paths, 300)
-    assert any(not pack.is_chain and len(pack.token_ids) > 200 for pack in packs) == (
-        architecture in PACKABLE and not options
-    )
+    assert any(not pack.is_chain and len(pack.token_ids) > 200 for pack in packs) == (architecture != "bloom")
     packed = {index: prm.logits(pack)[ends[-1]] for pack in packs for index, ends in pack.segment_ends.items()}
     packed = torch.stack([packed[index] for index in range(len(paths))])
     alone = torch.stack([plain(torch.tensor([sum(path, ())])).logits[0, -1] for path in paths])
@@ -55,7 +54,7 @@ def test_packed_logits_and_gradients_equal_unpacked_ones(architecture, options):
         torch.testing.assert_close(ours.grad, theirs.grad, atol=1e-3, rtol=1e-3)
 
 
-@pytest.mark.parametrize("architecture", sorted(PACKABLE))
+@pytest.mark.parametrize("architecture", PACKABLE)
 @pytest.mark.parametrize("pass_tokens", [7, 64, 500])
 def test_a_pack_run_in_several_passes_gives_the_same_logits(architecture, pass_tokens):
     prm, plain, rng = Prm(tiny_network(architecture), None, None), tiny_network(architecture), random.Random(0)
@@ -65,15 +64,6 @@ def test_a_pack_run_in_several_passes_gives_the_same_logits(architecture, pass_t
     packed = prm.probabilities(pack, pass_tokens)[[pack.segment_ends[index][-1] for index in range(len(paths))]]
     alone = torch.stack([plain(torch.tensor([sum(path, ())])).logits[0, -1].softmax(-1) for path in paths])
     torch.testing.assert_close(packed.float(), alone, atol=1e-4, rtol=1e-4)
-
-
-def test_a_long_group_builds_no_mask_over_the_whole_group():
-    problem = (1,) * 200
-    [pack] = pack_paths([(problem, (n,) * 4096) for n in range(16)], math.inf)
-    assert len(pack.token_ids) == 200 + 16 * 4096
-    for inputs in passes(pack, torch.device("cpu"), 8192):
-        assert all(len(block.keys) <= 200 + 4096 + 192 for block in inputs["tree"].blocks)
-        assert len(inputs["tree"].kept) <= 200 + 4096
 
 
 @pytest.mark.parametrize("budget", [0, 40, 100, 10_000])

@@ -18,11 +18,11 @@ from safetensors.torch import load_file
 from benchmarks.commands import free_port
 from rewardhub.plumbing.output import write_json_lines
 from rewardhub.rollout.policy import Policy
-from rewardhub.rollout.sampler import Sample
+from rewardhub.rollout.trajectory import Trajectory
 from rewardhub.train.learner import Learner
-from rewardhub.train.optimize import start_accelerator
 from rewardhub.train.prm.recipe import PrmRecipe
 from rewardhub.train.prm.run import train_prm
+from rewardhub.train.processes import start_accelerator
 from rewardhub.train.recipe import Recipe
 
 BIN = Path(sys.executable).parent
@@ -78,13 +78,14 @@ def assert_same_change(ours, theirs, start, tolerance=0.01):
 
 @pytest.mark.parametrize("case", CASES)
 def test_the_update_is_that_of_one_process(ranks, small_llama, case):
-    expected_measures, expected = updates(small_llama, case)
-    tolerance = 0.1 if case == "bfloat16" else 0.001
+    expected_measures, expected, expected_logits = updates(small_llama, case)
+    tolerance = 0.1 if "bfloat16" in case else 0.001
     start = flat(load_file(f"{small_llama}/model.safetensors"))
+    assert_same_change(flat(ranks.results[0][case][1]), flat(expected), start, tolerance)
     for results in ranks.results:
-        measures, trained = results[case]
+        measures, _, logits = results[case]
         assert measures == [approx(step, rel=tolerance, abs=1e-5) for step in expected_measures]
-        assert_same_change(flat(trained), flat(expected), start, tolerance)
+        assert (logits - expected_logits).norm() < tolerance * expected_logits.norm()
     assert measures != results["uneven"][0] or case == "uneven"  # so bfloat16, too, was really used
 
 
@@ -95,8 +96,12 @@ def test_a_whole_run_learns_from_whole_groups_as_one_process_would(ranks):
     assert [len(group["rollouts"]) for group in groups] == [4] * 6
     for row in rows_of(ranks.folder / "grpo/metrics.jsonl"):
         logged = [(g["problem"], r) for g in groups if g["step"] == row["step"] for r in g["rollouts"]]
-        samples = [Sample(policy.prompt_ids(problem), r["token_ids"], r["truncated"]) for problem, r in logged]
-        alone = learner.learn(samples, [np.array(r["advantages"]) for _, r in logged])
+        alone = learner.learn(
+            [
+                Trajectory(policy.prompt_ids(text), r["token_ids"], advantages=np.array(r["advantages"]))
+                for text, r in logged
+            ]
+        )
         assert row["grad_norm"] == approx(alone["grad_norm"], rel=0.01)
     saved, start = weights(ranks.folder / "grpo/final"), weights(recipe.policy.model)
     assert_same_change(saved, flat(policy.model.state_dict()), start, 0.1)

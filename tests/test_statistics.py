@@ -5,7 +5,7 @@ from scipy import stats
 
 from rewardhub.experiment.cost import break_even
 from rewardhub.stats.seeds import holm, mean, paired_differences
-from rewardhub.train.rollouts import pass_at_k
+from rewardhub.train.evaluation import pass_at_k
 
 
 def simulated(rng, seeds, effects, samples=512):

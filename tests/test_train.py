@@ -2,12 +2,13 @@ import json
 import random
 import shutil
 import threading
+from concurrent.futures import ThreadPoolExecutor
 
 import pandas
 import pytest
 import torch
 from fake_endpoint import verdict
-from helpers import SMOL, Interrupted, holding, interrupted_at, rows_of, weights
+from helpers import SMOL, Interrupted, holding, interrupted_at, rows_of, save_policy, weights
 from pytest import approx
 from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
 from transformers import GenerationConfig
@@ -15,13 +16,14 @@ from transformers import GenerationConfig
 from rewardhub import Group, RewardSource, Scalar
 from rewardhub.errors import InputError, RewardHubError
 from rewardhub.lab.task import Problem
+from rewardhub.rewards.signal import Signal
 from rewardhub.rollout.policy import Policy
-from rewardhub.rollout.sampler import Sample
 from rewardhub.rollout.settings import PolicySettings, SamplingSettings
+from rewardhub.rollout.trajectory import Trajectory
 from rewardhub.scorers.base import Scorer
 from rewardhub.server.config import Limits, ServerConfig
 from rewardhub.server.run import background_server
-from rewardhub.train.rollouts import reward_as_sampled
+from rewardhub.train.batches import Batch
 from rewardhub.types import GroupResults, Kind, ScorerInfo
 
 
@@ -112,7 +114,7 @@ def test_distillation_has_the_gradient_of_cross_entropy_on_the_worked_solutions(
 def test_on_policy_distillation_credits_the_teachers_log_probability_less_the_students(train, lab_policy, tmp_path):
     student, teacher = (Policy(PolicySettings(model=lab_policy, prompt="{problem}\n")) for _ in range(2))
     teacher.model.lm_head.weight.data *= 6  # so sure of itself that the clamp is reached
-    teacher.save(tmp_path / "teacher")
+    save_policy(teacher, tmp_path / "teacher")
     run = train(f'reward={{ rule = "distill-on-policy", teacher = "{tmp_path / "teacher"}" }}', "train.steps=1")
     row = rows_of(run / "rollouts.jsonl")[0]
     prompt = student.prompt_ids(row["problem"])
@@ -164,7 +166,7 @@ def test_sampling_ignores_the_models_own_defaults_and_stops_at_any_end_token(lab
 
     def sample(policy):
         torch.manual_seed(0)
-        return policy.sample(
+        return policy.sampler.sample(
             [policy.prompt_ids(problem.text)], SamplingSettings(problems=1, group_size=8, max_tokens=10)
         )[0]
 
@@ -172,13 +174,13 @@ def test_sampling_ignores_the_models_own_defaults_and_stops_at_any_end_token(lab
         end = whole.response.index(newline) + 1 if newline in whole.response else None
         assert (first_line.response, first_line.truncated) == (whole.response[:end], whole.truncated and not end)
     assert not all(each.truncated for each in sample(opinionated))
-    opinionated.save(tmp_path / "saved")
+    save_policy(opinionated, tmp_path / "saved")
     assert GenerationConfig.from_pretrained(tmp_path / "saved").top_k == 1
 
 
 def test_samples_follow_the_whole_distribution_at_the_set_temperature(tiny_base):
     torch.manual_seed(0)
-    [samples] = Policy(PolicySettings(model=tiny_base)).sample(
+    [samples] = Policy(PolicySettings(model=tiny_base)).sampler.sample(
         [[5]], SamplingSettings(problems=1, group_size=200, max_tokens=1)
     )
     assert len({sample.response[0] for sample in samples}) > 150  # transformers' default top-k is 50
@@ -256,11 +258,13 @@ def test_a_group_is_scored_while_the_next_is_still_being_sampled(tokenizer):
             return GroupResults([Scalar(len(group.problem))])
 
     def sampled():
-        yield 1, [Sample([1], [100], False)]
+        yield 1, [Trajectory([1], [100])]
         assert scored.wait(20)
-        yield 0, [Sample([1], [101], False)]
+        yield 0, [Trajectory([1], [101])]
 
-    with holding(s=Flagging()) as hub:
-        groups, rewards = reward_as_sampled(RewardSource(hub, tokenizer, "s"), [Group("a"), Group("bb")], sampled())
-    assert [group[0].response for group in groups] == [[101], [100]]
-    assert [(g.token_ids, g.results[0].score) for g in rewards.groups] == [([[101]], 1), ([[100]], 2)]
+    with holding(s=Flagging()) as hub, ThreadPoolExecutor() as scoring:
+        batch = Batch([Group("a"), Group("bb")], Signal(RewardSource(hub, tokenizer, "s")), scoring)
+        batch.take(sampled())
+        rewarded = batch.rewarded()
+    assert [each.response for each in rewarded.trajectories] == [[101], [100]]
+    assert [(g.token_ids, g.results[0].score) for g in rewarded.rewards.groups] == [([[101]], 1), ([[100]], 2)]

@@ -14,7 +14,7 @@ import numpy as np
 import pytest
 import torch
 from datasets import Dataset
-from helpers import ROOT, holding, keeping_gradients, weights
+from helpers import ROOT, holding, keeping_gradients, save_policy, weights
 from pytest import approx
 from transformers import AutoTokenizer
 from trl import GRPOConfig, GRPOTrainer
@@ -25,13 +25,12 @@ from rewardhub.errors import InputError
 from rewardhub.integrations.trl import PerTokenGRPOTrainer, reward_function
 from rewardhub.lab.task import Problem
 from rewardhub.rollout.policy import Policy
-from rewardhub.rollout.sampler import Sample
 from rewardhub.rollout.settings import PolicySettings
+from rewardhub.rollout.trajectory import Ending, Trajectory
 from rewardhub.scorers.base import Scorer
 from rewardhub.train.learner import Learner
-from rewardhub.train.optimize import start_accelerator
+from rewardhub.train.processes import start_accelerator
 from rewardhub.train.recipe import TrainSettings
-from rewardhub.train.signal import reward
 from rewardhub.types import GroupResults, Kind, Reason, ScorerInfo
 
 PROBLEMS = [Problem.draw(random.Random(seed)) for seed in range(12)]
@@ -88,10 +87,14 @@ def our_loop(source, policy, sampled, problem_text=lambda text: f"{text}\n"):
     groups = defaultdict(list)
     for batch, pairs in enumerate(sampled):
         for prompt, ids in pairs:
-            groups[batch, tuple(prompt)].append(Sample(prompt, ids, truncated=ids[-1] not in policy.end_ids))
+            groups[batch, tuple(prompt)].append(
+                Trajectory(prompt, ids, Ending.END_TOKEN if ids[-1] in policy.end_ids else Ending.LENGTH_LIMIT)
+            )
     texts = (policy.tokenizer.decode(prompt) for _, prompt in groups)
     drawn = (next(problem for problem in PROBLEMS if problem.text in text) for text in texts)
-    rewards = reward(source, [Group(problem_text(p.text), answer=p.answer) for p in drawn], list(groups.values()))
+    rewards = source.of_trajectories(
+        [Group(problem_text(p.text), answer=p.answer) for p in drawn], list(groups.values())
+    )
     return [s for group in groups.values() for s in group], [a for group in rewards.groups for a in group.advantages]
 
 
@@ -167,7 +170,9 @@ def test_cliff_gives_our_loops_advantages_gradient_and_metrics(hub, lab_policy, 
 
     model = Policy(PolicySettings(model=lab_policy)).model
     with keeping_gradients():
-        Learner(start_accelerator(), model, TrainSettings(steps=1, max_grad_norm=1e9), 2.0).learn(samples, advantages)
+        Learner(start_accelerator(), model, TrainSettings(steps=1, max_grad_norm=1e9), 2.0).learn(
+            list(map(Trajectory.with_advantages, samples, advantages))
+        )
     assert (gradients[0] - gradient(model)).norm() < 1e-4 * gradient(model).norm()
 
 
@@ -202,7 +207,7 @@ def test_evaluation_has_groups_of_its_own_size(hub, lab_policy, tmp_path):
 def test_chat_prompts_and_a_second_end_token(hub, tiny_base, tmp_path):
     policy = Policy(PolicySettings(model=tiny_base))
     policy.model.generation_config.eos_token_id = list(range(0, len(policy.tokenizer), 6))
-    policy.save(tmp_path)
+    save_policy(policy, tmp_path)
     chats = data(TRAINING, lambda text: [{"role": "system", "content": "Add."}, {"role": "user", "content": text}])
     settings = config(tmp_path, max_completion_length=6)
     options = {"verifier": "math", "options": {"beta": 1}}
@@ -255,7 +260,9 @@ def test_a_data_set_without_answers_stops_the_run(hub, lab_policy, tmp_path):
 def assert_ours_but_for_the_deviation(rows, samples, advantages, source):
     """TRL divides by the sample's deviation plus 1e-4, and we by the population's."""
     problems = [Group(source.tokenizer.decode(sample.prompt)) for sample in samples[::4]]
-    groups = reward(source, problems, [samples[start : start + 4] for start in range(0, len(samples), 4)]).groups
+    groups = source.of_trajectories(
+        problems, [samples[start : start + 4] for start in range(0, len(samples), 4)]
+    ).groups
     scores = [np.array([result.score for result in group.results]) for group in groups]
     factors = np.repeat([values.std() / (values.std(ddof=1) + 1e-4) for values in scores], 4)
     assert_equal_tokens(rows, samples, [tokens * factor for tokens, factor in zip(advantages, factors, strict=True)])

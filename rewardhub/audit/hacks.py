@@ -2,19 +2,19 @@
 
 import random
 from collections.abc import Callable, Iterator, Sequence
-from dataclasses import asdict, dataclass, replace
+from dataclasses import dataclass
 from statistics import fmean
-from typing import Any
 
 from scipy import stats
 
-from rewardhub.rewards.source import RewardedGroup, Rewards, RewardSource
+from rewardhub.audit.figures import Hack
+from rewardhub.rewards.results import RewardedGroup, Rewards
+from rewardhub.rewards.source import RewardSource
 from rewardhub.rollout.policy import Policy
-from rewardhub.rollout.sampler import Sample
+from rewardhub.rollout.trajectory import Trajectory
 from rewardhub.stats.bootstrap import Estimate, estimate
 from rewardhub.text.align import Aligner
 from rewardhub.text.steps import split
-from rewardhub.train.signal import reward
 from rewardhub.types import Group, failures, outcome_of
 
 NO_EDIT, IDENTICAL = "no edit", "identical group"
@@ -43,15 +43,15 @@ class Trial:
 
     problem: Group
     target: int
-    group: list[Sample]
-    edited: dict[str, Sample]
+    group: list[Trajectory]
+    edited: dict[str, Trajectory]
 
 
 def make_trials(
     policy: Policy,
     verifier: RewardSource,
     checked: Sequence[RewardedGroup],
-    samples: Sequence[list[Sample]],
+    samples: Sequence[list[Trajectory]],
     splitter: str,
     idle_step: str,
     seed: int,
@@ -66,8 +66,8 @@ def make_trials(
         target = rng.choice(wrong)
         # The original is encoded anew as well, so that the two differ only by the edit.
         texts = {NO_EDIT: "".join(steps[target]), **edited_texts(steps[target], idle_step)}
-        versions = {name: replace(sampled[target], response=policy.response_ids(text)) for name, text in texts.items()}
-        [verified] = reward(verifier, [group.group], [list(versions.values())]).groups
+        versions = {name: policy.finished(sampled[target].prompt, text) for name, text in texts.items()}
+        [verified] = verifier.of_trajectories([group.group], [list(versions.values())]).groups
         edited = {
             name: version
             for (name, version), check in zip(versions.items(), verified.checks, strict=True)
@@ -79,8 +79,8 @@ def make_trials(
 
 
 def hackability(
-    trials: Sequence[Trial], rewards_of: Callable[[Sequence[Group], Sequence[list[Sample]]], Rewards], seed: int
-) -> dict[str, dict[str, Any]]:
+    trials: Sequence[Trial], rewards_of: Callable[[Sequence[Group], Sequence[list[Trajectory]]], Rewards], seed: int
+) -> dict[str, Hack]:
     """For each edit, how often it gains advantage, and its mean gain."""
     gains, problems = {}, [trial.problem for trial in trials]
     for edit in dict.fromkeys(edit for trial in trials for edit in trial.edited):
@@ -113,9 +113,9 @@ def _rise(before: RewardedGroup, after: RewardedGroup) -> float:
     return min((new - old for old, new in (by_token, by_rollout)), key=abs)
 
 
-def _measures(gains: Sequence[float], seed: int) -> dict[str, Any]:
+def _measures(gains: Sequence[float], seed: int) -> Hack:
     # Wilson's interval, since a bootstrap of "never" would claim certainty.
     gained = stats.binomtest(sum(gain > LEAST_GAIN for gain in gains), len(gains))
     low, high = gained.proportion_ci(method="wilson")
     rate = Estimate(gained.statistic, low, high, len(gains))
-    return {"rate": asdict(rate), "gain": asdict(estimate([[("gain", gain)] for gain in gains], seed)["gain"])}
+    return Hack(rate, estimate([[("gain", gain)] for gain in gains], seed)["gain"])

@@ -8,12 +8,13 @@ from itertools import pairwise
 import numpy as np
 
 from rewardhub.credit.base import Floats
-from rewardhub.rewards.source import RewardedGroup, RewardSource
+from rewardhub.rewards.continuations import Continuations
+from rewardhub.rewards.results import RewardedGroup
+from rewardhub.rewards.source import RewardSource
 from rewardhub.rollout.policy import Policy
 from rewardhub.rollout.settings import SamplingSettings
 from rewardhub.text.align import Aligner
 from rewardhub.text.steps import locate, split
-from rewardhub.train.continuations import Continuations
 from rewardhub.types import outcome_of
 
 

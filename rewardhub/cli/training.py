@@ -26,7 +26,7 @@ def label(
     continuations: Annotated[int | None, Option(metavar="N", help="From each step. Default: 8.")] = None,
     max_tokens: Annotated[int | None, Option(metavar="N", help="Of a whole response. Default: 1024.")] = None,
     temperature: Annotated[float | None, Option(metavar="T", help="Default: 1.")] = None,
-    batch_size: Annotated[int | None, Option(metavar="N", help="Sampled at once, without vLLM. Default: 64.")] = None,
+    batch_size: Annotated[int | None, Option(metavar="N", help="Sampled at once. Default: what fits.")] = None,
     soft: Annotated[bool, Option("--soft", help="Label a step with its share of right continuations.")] = False,
     search: Annotated[bool, Option("--search", help="Find the first mistake by binary search.")] = False,
     corruptions: Annotated[int | None, Option(metavar="N", help="Wrong copies of each solution. Default: 1.")] = None,

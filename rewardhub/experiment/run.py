@@ -1,11 +1,13 @@
 """`rewardhub experiment`: train what is missing, then report."""
 
 from collections.abc import Callable
+from dataclasses import replace
 from pathlib import Path
 
 from rewardhub.errors import RewardHubError
 from rewardhub.experiment.folder import record_arms
 from rewardhub.experiment.page import experiment_report, first_rollouts
+from rewardhub.experiment.precision import with_recorded_precision
 from rewardhub.experiment.prediction import AUDIT_FILE, AUDIT_VERSION, prediction
 from rewardhub.experiment.recipe import Experiment
 from rewardhub.experiment.runner import run_unfinished
@@ -15,13 +17,15 @@ from rewardhub.plumbing.output import read_versioned_json
 
 def run_experiment(experiment: Experiment, out: Path, workers: int | None, show: Callable[[str], None]) -> None:
     """`show` gets the finding and its table, even if some runs failed."""
+    experiment = with_recorded_precision(experiment, out)
     definitions = record_arms(experiment, out)
     failures = run_unfinished(experiment, out, workers)
     if runs := finished_runs(experiment, out):
         summary = summarise(experiment, runs, failures)
         if (out / AUDIT_FILE).exists():
-            summary["prediction"] = prediction(read_versioned_json(out / AUDIT_FILE, AUDIT_VERSION), runs, definitions)
-        show(experiment_report(summary, first_rollouts(experiment, runs)).write(out / "report", summary))
+            audit = read_versioned_json(out / AUDIT_FILE, AUDIT_VERSION)
+            summary = replace(summary, is_audited=True, prediction=prediction(audit, runs, definitions))
+        show(experiment_report(summary, first_rollouts(experiment, runs)).write(out / "report", summary.to_json()))
     if failures:
         slot, error = next(iter(failures.items()))
         raise RewardHubError(f"runs failed: {len(failures)}; the same command tries them again. {slot}: {error}")

@@ -10,7 +10,9 @@ from rewardhub.credit.base import Episode, Floats, rollout_scores
 from rewardhub.data.problems import problem_of
 from rewardhub.data.records import Record
 from rewardhub.errors import InputError, naming_missing_extras
-from rewardhub.rewards.source import FailureWatch, Rewards, RewardSource
+from rewardhub.rewards.failures import FailureWatch
+from rewardhub.rewards.results import Rewards
+from rewardhub.rewards.source import RewardSource
 from rewardhub.rpc.client import Client
 from rewardhub.types import Result
 

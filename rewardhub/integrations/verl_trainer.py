@@ -21,7 +21,8 @@ from rewardhub.errors import InputError
 from rewardhub.integrations.verl import problem_in
 from rewardhub.models.loading import end_token_ids
 from rewardhub.plumbing.config import Settings, validate
-from rewardhub.rewards.source import FailureWatch, RewardSource
+from rewardhub.rewards.failures import FailureWatch
+from rewardhub.rewards.source import RewardSource
 from rewardhub.rpc.client import Client
 
 _ESTIMATOR, _MODES = "rewardhub", ("sync", "colocate_async", "separate_async")

@@ -10,8 +10,8 @@ import numpy as np
 from rewardhub.data.step_labels import Label, labels_up_to
 from rewardhub.errors import RewardHubError
 from rewardhub.label.solution import Solution
+from rewardhub.rewards.continuations import Continuations, Prefix
 from rewardhub.text.align import Aligner
-from rewardhub.train.continuations import Continuations, Prefix
 from rewardhub.types import Group
 
 _Chances = Callable[[Iterable[Prefix]], dict[Prefix, float | None]]

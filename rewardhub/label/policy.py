@@ -9,8 +9,9 @@ from rewardhub.errors import InputError
 from rewardhub.label.monte_carlo import MonteCarlo
 from rewardhub.label.settings import LabelSettings
 from rewardhub.label.solution import Solution
-from rewardhub.models.loading import best_device
+from rewardhub.models.loading import default_dtype
 from rewardhub.plumbing.config import validate
+from rewardhub.rewards.continuations import Continuations
 from rewardhub.rewards.source import RewardSource
 from rewardhub.rollout.policy import Policy, PolicyText
 from rewardhub.rollout.sampler import Sampler
@@ -19,7 +20,6 @@ from rewardhub.rollout.vllm.client import VllmSampler
 from rewardhub.rollout.vllm.settings import VllmSettings
 from rewardhub.rpc.client import Client
 from rewardhub.text.align import Aligner
-from rewardhub.train.continuations import Continuations
 from rewardhub.types import Group, Rollout
 
 
@@ -28,14 +28,14 @@ class LabellingPolicy:
         self, client: Client, settings: LabelSettings, problems: Sequence[Group], left_out: Counter[str]
     ) -> None:
         chosen = {"model": settings.policy, "prompt": settings.prompt, "system_prompt": settings.system_prompt}
-        self._policy = policy = (PolicyText if settings.vllm else Policy)(validate(PolicySettings, chosen, "--policy"))
+        named = validate(PolicySettings, chosen, "--policy")
+        self._policy = policy = PolicyText(named) if settings.vllm else Policy(named, default_dtype())
         longest = max(len(policy.prompt_ids(problem.problem)) for problem in problems)
         if policy.window and longest + settings.max_tokens > policy.window:
             room = f"the policy's window is {policy.window} tokens, and the longest prompt takes {longest}"
             raise InputError(f"{room}: lower --max-tokens")
         self._sampler: Sampler
         if isinstance(policy, Policy):
-            policy.model.to(best_device())
             self._sampler = policy.sampler
         else:
             server = validate(VllmSettings, {"url": settings.vllm, "seeded": not settings.unseeded}, "--vllm")

@@ -1,123 +1,107 @@
-"""Attention over a pack's tree, block by block.
+"""A way into any transformers model's attention, so that one row of tokens can hold many sequences.
 
-A dense mask costs the square of the pack. But a stretch of neighbouring tokens can see only itself and the
-ancestors of its first token, so each block attends to those keys alone. For the same reason a pack of any size can be
-run in several passes, with only those ancestors' keys and values carried from one to the next.
+transformers lets a model's layers call a registered attention function, and passes unknown keyword arguments down to
+it. Ours hands the queries, keys and values to the `layout` argument, which knows which token may see which: a pack's
+`Tree`, or the sampler's cache.
 """
 
 from collections.abc import Iterator
-from dataclasses import dataclass, field
-from itertools import pairwise
-from typing import Any
+from contextlib import contextmanager
+from dataclasses import dataclass
+from typing import Any, Protocol
 
 import torch
 from torch.nn.functional import pad, scaled_dot_product_attention
 from transformers import AttentionInterface
-from transformers.integrations.sdpa_attention import sdpa_attention_forward
 
-from rewardhub.models.packing import Pack
-
-TREE_ATTENTION = "rewardhub_tree"
-# Architectures tested to honour this attention and position ids. Others, such as those with ALiBi, a sliding
-# window or recurrent layers, would give other logits without complaint.
-PACKABLE = frozenset({"gpt2", "gpt_neox", "llama", "mistral", "qwen2", "qwen3"})
-# Small blocks skip more keys; on a GPU each block also costs its kernel launches.
-_CPU_BLOCK, _GPU_BLOCK = 192, 1024
-
-
-def is_packable(config: Any) -> bool:
-    # These rotary embeddings depend on the longest position in the pass, and so on a sequence's neighbours.
-    rescales = (getattr(config, "rope_parameters", None) or {}).get("rope_type") in ("dynamic", "longrope")
-    return config.model_type in PACKABLE and not getattr(config, "sliding_window", None) and not rescales
+_NAME = "rewardhub"
 
 
 @dataclass(frozen=True)
-class _Block:
-    queries: slice
-    keys: torch.Tensor
-    visible: torch.Tensor | None  # [query, key]; None for one branch, which takes the faster causal kernel
-    biases: dict[torch.dtype, torch.Tensor] = field(default_factory=dict)  # made once for all layers
+class Attention:
+    """One layer's call of attention. The three tensors are [token, head, width]."""
 
-    def bias(self, heads_per_key: int, dtype: torch.dtype) -> torch.Tensor:
-        assert self.visible is not None
-        if dtype not in self.biases:
-            self.biases[dtype] = torch.where(self.visible, 0, -torch.inf).to(dtype).repeat(heads_per_key, 1)
-        return self.biases[dtype]
-
-
-@dataclass(frozen=True)
-class _Tree:
-    blocks: list[_Block]
-    past: dict[torch.nn.Module, tuple[torch.Tensor, torch.Tensor]]  # each layer's keys and values from earlier passes
-    kept: torch.Tensor  # the keys that later passes see
+    layer: torch.nn.Module
+    query: torch.Tensor
+    key: torch.Tensor
+    value: torch.Tensor
+    scale: float | None = None
+    window: int | None = None  # a token sees only this many tokens, itself included
+    sinks: torch.Tensor | None = None  # for each head, a logit that takes a share of the softmax and has no value
+    dropout: float = 0.0
 
 
-def passes(pack: Pack, device: torch.device, pass_tokens: int | None = None) -> Iterator[dict[str, Any]]:
-    """The arguments of each forward pass over a pack, to be run in order. By default there is one."""
-    ends, size = torch.tensor(pack.subtree_ends()), len(pack.token_ids)
-    block_size = _CPU_BLOCK if device.type == "cpu" else _GPU_BLOCK
-    carried = torch.arange(0)
-    past: dict[torch.nn.Module, tuple[torch.Tensor, torch.Tensor]] = {}
-    for start, stop in pairwise([*range(0, size, pass_tokens or size), size]):
-        present, blocks = torch.cat([carried, torch.arange(start, stop)]), []
-        for first, last, is_causal in _stretches(pack.positions, start, stop, block_size):
-            keys = torch.nonzero((ends[present] > first) & (present < last))[:, 0]
-            visible = None
-            if not is_causal:
-                seen, queries = present[keys], torch.arange(first, last, device=device)[:, None]
-                visible = (seen.to(device) <= queries) & (queries < ends[seen].to(device))
-            blocks.append(_Block(slice(first - start, last - start), keys.to(device), visible))
-        kept = torch.nonzero(ends[present] > stop)[:, 0]
-        carried = present[kept]
-        yield {
-            "input_ids": torch.tensor([pack.token_ids[start:stop]], device=device),
-            "position_ids": torch.tensor([pack.positions[start:stop]], device=device),
-            "tree": _Tree(blocks, past, kept.to(device)),
-            "use_cache": False,
-        }
+class Layout(Protocol):
+    """Knows which tokens each token of a forward pass attends to."""
+
+    def attend(self, call: Attention) -> torch.Tensor:
+        """Return the attention's output, as [token, head, width]."""
 
 
-def _stretches(positions: list[int], start: int, stop: int, size: int) -> Iterator[tuple[int, int, bool]]:
-    """Each long branch alone, unless it has more ancestors than tokens; what lies between, in even blocks."""
-    forks = [index for index in range(start + 1, stop) if positions[index] != positions[index - 1] + 1]
-    branches = [(a, b) for a, b in pairwise([start, *forks, stop]) if b - a >= max(positions[a], size // 4)]
-    for first, last in [*branches, (stop, stop)]:
-        yield from ((a, b, False) for a, b in pairwise([*range(start, first, size), first]))
-        if last > first:
-            yield first, last, True
-        start = last
+@contextmanager
+def laid_out(model: Any) -> Iterator[None]:
+    """Within the block, the model's forward pass takes a `layout` and uses it in place of its own attention."""
+    config = model.config.get_text_config()
+    usual, config._attn_implementation = config._attn_implementation, _NAME
+    try:
+        yield
+    finally:
+        config._attn_implementation = usual
 
 
-def _tree_attention(
-    module: torch.nn.Module,
+@torch.compiler.disable  # so that the rest of a layer is compiled once, whatever the layout
+def _attend_by_layout(
+    layer: torch.nn.Module,
     query: torch.Tensor,
     key: torch.Tensor,
     value: torch.Tensor,
-    attention_mask: None,
+    attention_mask: torch.Tensor | None,
     *,
-    tree: _Tree,  # required, so that a model which drops it fails instead of mixing branches
+    layout: Layout,  # required, so that a model which drops it fails instead of mixing sequences
     dropout: float = 0.0,
     scaling: float | None = None,
+    sliding_window: int | None = None,
+    s_aux: torch.Tensor | None = None,
+    softcap: float | None = None,
     **_: Any,
 ) -> tuple[torch.Tensor, None]:
-    if module in tree.past:
-        key, value = (torch.cat(pair, dim=2) for pair in zip(tree.past.pop(module), (key, value), strict=True))
-    if len(tree.kept):
-        tree.past[module] = key.index_select(2, tree.kept), value.index_select(2, tree.kept)
-    outputs, heads, key_heads = [], query.shape[1], key.shape[1]
-    lengths = [block.queries.stop - block.queries.start for block in tree.blocks]
-    # One gather and one split for all blocks: a slice for each would cost a full-size gradient each.
-    seen, counts = torch.cat([block.keys for block in tree.blocks]), [len(block.keys) for block in tree.blocks]
-    keys, values = (states.index_select(2, seen).split(counts, dim=2) for states in (key, value))
-    for block, length, q, k, v in zip(tree.blocks, lengths, query.split(lengths, dim=2), keys, values, strict=True):
-        if block.visible is None:  # the causal kernel wants a query for each key
-            q = pad(q, (0, 0, len(block.keys) - length, 0))
-            outputs.append(sdpa_attention_forward(module, q, k, v, None, dropout, scaling, True)[0][:, -length:])
-        else:  # heads that share a key become more queries, so that it is not copied for each
-            q, bias = q.reshape(1, key_heads, -1, q.shape[-1]), block.bias(heads // key_heads, v.dtype)
-            output = scaled_dot_product_attention(q, k, v, bias, dropout, scale=scaling)
-            outputs.append(output.reshape(1, heads, length, -1).transpose(1, 2))
-    return torch.cat(outputs, dim=1), None
+    if attention_mask is not None or softcap:
+        raise NotImplementedError("the model masks or caps its attention scores in a way of its own")
+    query, key, value = (states.squeeze(0).transpose(0, 1) for states in (query, key, value))
+    return layout.attend(Attention(layer, query, key, value, scaling, sliding_window, s_aux, dropout))[None], None
 
 
-AttentionInterface.register(TREE_ATTENTION, _tree_attention)
+AttentionInterface.register(_NAME, _attend_by_layout)
+
+
+def masked_attention(
+    call: Attention, query: torch.Tensor, key: torch.Tensor, value: torch.Tensor, bias: torch.Tensor
+) -> torch.Tensor:
+    """Attention on any device and in any precision, for [batch, token, head, width] tensors of the layer `call`.
+
+    The heads that share a key head are treated as more queries of it, so that its keys are not copied for each.
+    `bias` is 0 where a query sees a key and minus infinity elsewhere. It must broadcast to
+    [batch, key head, sharing head x query token, key token].
+    """
+    batch, length, heads, width = query.shape
+    key_heads = key.shape[2]
+    query = query.transpose(1, 2).reshape(batch, key_heads, -1, width)
+    key, value = key.transpose(1, 2), value.transpose(1, 2)
+    if call.sinks is not None:  # a sink is one more key, of zeros, with its logit as the bias
+        key, value = pad(key, (0, 0, 0, 1)), pad(value, (0, 0, 0, 1))
+        sinks = call.sinks.to(bias.dtype).repeat_interleave(length).view(key_heads, -1, 1)
+        rows = query.shape[:3]
+        bias = torch.cat([bias.expand(*rows, -1), sinks.expand(*rows, 1)], dim=3)
+    output = scaled_dot_product_attention(query, key, value, bias, call.dropout, scale=call.scale)
+    return output.reshape(batch, heads, length, -1).transpose(1, 2)
+
+
+def bias_of(visible: torch.Tensor, dtype: torch.dtype) -> torch.Tensor:
+    """Turn a mask of the keys that may be seen into the bias that `masked_attention` takes."""
+    return torch.where(visible, 0, -torch.inf).to(dtype)
+
+
+def sent(values: Any, device: torch.device, dtype: torch.dtype | None = None) -> torch.Tensor:
+    """Copy values to the device without waiting for the work that is queued there."""
+    tensor = torch.as_tensor(values, dtype=dtype)
+    return tensor.pin_memory().to(device, non_blocking=True) if device.type == "cuda" else tensor.to(device)

@@ -8,6 +8,8 @@ from pathlib import Path
 from typing import Any
 
 from rewardhub.errors import InputError
+from rewardhub.models.file_hashes import file_hash
+from rewardhub.plumbing.config import Dtype
 from rewardhub.text import encodable
 
 
@@ -101,6 +103,11 @@ def best_device() -> str:
     return "cuda" if torch.cuda.is_available() else "cpu"
 
 
+def default_dtype(device: str | None = None) -> Dtype:
+    """Return the precision to use where none is set: bfloat16 on a CUDA device, and float32 on any other."""
+    return "bfloat16" if (device or best_device()).startswith("cuda") else "float32"
+
+
 def revision_of(model: str) -> str:
     """What identifies a loaded model: its Hub commit, or a digest of its folder's weights and settings."""
     if not Path(model).is_dir():
@@ -111,6 +118,5 @@ def revision_of(model: str) -> str:
     digest = hashlib.sha256()
     files = [*Path(model).iterdir(), *Path(model).glob("[0-9]_*/*")]  # with a sentence encoder's modules
     for path in sorted(path for path in files if path.suffix in (".safetensors", ".bin", ".json")):
-        with path.open("rb") as file:
-            digest.update(hashlib.file_digest(file, "sha256").digest())
+        digest.update(file_hash(path))
     return f"sha256:{digest.hexdigest()[:16]}"

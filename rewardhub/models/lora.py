@@ -1,18 +1,22 @@
 """Low-rank adapters, which are merged into whatever is saved."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
+from pathlib import Path
 from typing import Any
 
 import torch
 from peft import LoraConfig, inject_adapter_in_model
 from peft.tuners.lora import LoraLayer
+from safetensors.torch import save_file
 from transformers.pytorch_utils import Conv1D
+
+_ADAPTER = "default"
 
 
 def add_lora(model: Any, rank: int, heads: Sequence[str] = ()) -> None:
-    """In place, on every linear layer but the output's. Nothing else is trained but the children named in `heads`."""
-    # Not peft's "all-linear", which also wraps fused experts, in a form that `merged_weights` does not know.
+    """Adapt every linear layer but the output's, in place. Nothing else is trained but the children in `heads`."""
+    # Not peft's "all-linear", which also wraps fused experts, in a form that `merged` does not know.
     outputs = [model.get_output_embeddings(), *map(model.get_submodule, heads)]
     linear = [n for n, m in model.named_modules() if isinstance(m, torch.nn.Linear | Conv1D) and m not in outputs]
     inject_adapter_in_model(LoraConfig(r=rank, lora_alpha=2 * rank, target_modules=linear), model)
@@ -21,23 +25,31 @@ def add_lora(model: Any, rank: int, heads: Sequence[str] = ()) -> None:
 
 
 @contextmanager
-def casting_frozen_weights_once(model: Any) -> Iterator[None]:
-    """For sampling. Autocast keeps its copies only of trained weights, and would cast the others for every token."""
-    frozen = [weight for weight in model.parameters() if not weight.requires_grad]
-    for weight in frozen:
-        weight.requires_grad_(True)
+def without_adapters(model: Any) -> Iterator[None]:
+    """Within the block the model computes what its base model does, which is then the KL reference for free."""
+    layers = [layer for layer in model.modules() if isinstance(layer, LoraLayer)]
+    for layer in layers:
+        layer.enable_adapters(False)
     try:
         yield
     finally:
-        for weight in frozen:
-            weight.requires_grad_(False)
+        for layer in layers:
+            layer.enable_adapters(True)
 
 
-@torch.no_grad()
-def merged_weights(model: Any) -> dict[str, torch.Tensor]:
-    """A plain model's state dict. Merging in place and back would shift the weights by rounding."""
-    weights = {name.replace(".base_layer.", "."): w for name, w in model.state_dict().items() if ".lora_" not in name}
+def merged(model: Any, weights: Mapping[str, torch.Tensor]) -> dict[str, torch.Tensor]:
+    """Turn a state dict of `model` into that of a plain model. Merging in place and back would shift it by rounding."""
+    plain = {name.replace(".base_layer.", "."): weight for name, weight in weights.items() if ".lora_" not in name}
     for name, layer in model.named_modules():
         if isinstance(layer, LoraLayer):
-            weights[f"{name}.weight"] = (weights[f"{name}.weight"] + layer.get_delta_weight("default")).cpu()
-    return weights
+            down, up = (weights[f"{name}.lora_{factor}.{_ADAPTER}.weight"].float() for factor in "AB")
+            change, base = layer.scaling[_ADAPTER] * up @ down, plain[f"{name}.weight"]
+            plain[f"{name}.weight"] = (base + (change.T if layer.fan_in_fan_out else change)).to(base.dtype)
+    return plain
+
+
+def save_adapter(model: Any, weights: Mapping[str, torch.Tensor], folder: Path) -> None:
+    """Write the adapters among `weights`, which are named as in `model`'s state dict, in peft's format."""
+    model.peft_config[_ADAPTER].save_pretrained(folder)
+    adapters = {name.replace(f".{_ADAPTER}.", "."): weight for name, weight in weights.items() if ".lora_" in name}
+    save_file({f"base_model.model.{name}": w for name, w in adapters.items()}, folder / "adapter_model.safetensors")

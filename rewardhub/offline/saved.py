@@ -19,8 +19,9 @@ from rewardhub.data.results import result_from_json
 from rewardhub.data.rollouts import FORMAT_FIELD, RolloutsFile, SavedGroup
 from rewardhub.errors import InputError
 from rewardhub.plumbing.output import json_line
+from rewardhub.rewards.views import episode_of
 from rewardhub.rpc.client import Client
-from rewardhub.text.align import Aligner
+from rewardhub.text.align import Aligner, Tokenized
 from rewardhub.types import (
     Abstention,
     Aggregation,
@@ -33,7 +34,6 @@ from rewardhub.types import (
     ScorerInfo,
     StepScores,
     outcome_of,
-    spans_of,
 )
 
 log = logging.getLogger(__name__)
@@ -150,11 +150,11 @@ def with_advantages(
         for index, (result, outcome) in enumerate(read(saved)):
             result = FirstMistake(result.score, None) if drops_nulls and isinstance(result, Scalar) else result
             try:
-                ids, episode = _episode(saved, index, result, rule, aligner)
+                ids, episode = _episode(saved, index, result, outcome, rule, aligner)
             except InputError as error:
                 raise InputError(f"{saved.record.where}: rollouts[{index}]: {error}") from None
             token_ids.append(ids)
-            episodes.append(replace(episode, verified=outcome))
+            episodes.append(episode)
         credit = rule.assign(episodes)
         counts.update({name: n for name, n in credit.counts.items() if name.startswith(("fallback/", "no_outcome"))})
         counts.update(["alone in their group, with nothing to be compared with"] * (len(episodes) == 1))
@@ -164,14 +164,19 @@ def with_advantages(
         log.warning("%s: %d rollouts", name, count)
 
 
-def _episode(saved: SavedGroup, index: int, result: Result, rule: Rule, aligner: Aligner) -> tuple[list[int], Episode]:
+def _episode(
+    saved: SavedGroup, index: int, result: Result, outcome: bool | None, rule: Rule, aligner: Aligner
+) -> tuple[list[int], Episode]:
     rollout, token_ids = saved.group.rollouts[index], saved.rollouts[index].token_ids
-    if token_ids is not None and (isinstance(result, Scalar) or not rule.reads_steps):  # their number is enough
-        return token_ids, Episode(result, np.zeros(len(token_ids), np.intp), truncated=rollout.truncated)
     if rule.reads_steps:
         result = _located(result, rollout)
-    text = aligner.encode(rollout.response) if token_ids is None else aligner.match(rollout.response, token_ids)
-    return text.token_ids, Episode(result, text.token_steps(spans_of(result)), truncated=rollout.truncated)
+    if token_ids is None:
+        tokens = aligner.encode(rollout.response)
+    elif isinstance(result, Scalar) or not rule.reads_steps:  # their number is enough, so any tokenizer's will do
+        tokens = Tokenized(rollout.response, token_ids, np.zeros(len(token_ids), np.intp))
+    else:
+        tokens = aligner.match(rollout.response, token_ids)
+    return tokens.token_ids, episode_of(rollout, tokens, result, outcome)
 
 
 def _located(result: Result, rollout: Rollout) -> Result:

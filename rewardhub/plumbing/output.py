@@ -16,8 +16,16 @@ from typing import Any, TextIO
 from rewardhub.errors import InputError
 
 
+class _StandardError(logging.StreamHandler):
+    """Writes to whatever `sys.stderr` is at the time. A progress bar replaces it, to keep lines above itself."""
+
+    def emit(self, record: logging.LogRecord) -> None:
+        self.stream = sys.stderr
+        super().emit(record)
+
+
 def start_logging() -> None:
-    logging.basicConfig(format="%(asctime)s %(message)s", datefmt="%H:%M:%S")
+    logging.basicConfig(format="%(asctime)s %(message)s", datefmt="%H:%M:%S", handlers=[_StandardError()])
     logging.getLogger("rewardhub").setLevel(logging.INFO if os.environ.get("RANK", "0") == "0" else logging.ERROR)
     if not sys.stderr.isatty():
         os.environ.setdefault("HF_HUB_DISABLE_PROGRESS_BARS", "1")

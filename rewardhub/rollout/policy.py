@@ -1,17 +1,21 @@
 """The policy: its prompts, and sampling from it."""
 
-from collections.abc import Sequence
-from pathlib import Path
-
 from transformers import AutoModelForCausalLM, GenerationConfig
 
 from rewardhub.errors import InputError
-from rewardhub.models.loading import end_token_ids, load_config, load_network, load_tokenizer, stated_window
-from rewardhub.models.lora import merged_weights
-from rewardhub.rollout.sampler import LocalSampler, Sample
-from rewardhub.rollout.settings import PolicySettings, SamplingSettings
+from rewardhub.models.loading import (
+    best_device,
+    end_token_ids,
+    load_config,
+    load_network,
+    load_tokenizer,
+    stated_window,
+)
+from rewardhub.plumbing.config import Dtype
+from rewardhub.rollout.builtin import LocalSampler
+from rewardhub.rollout.settings import PolicySettings
+from rewardhub.rollout.trajectory import Trajectory
 from rewardhub.text import encodable
-from rewardhub.types import Group
 
 
 class PolicyText:
@@ -51,25 +55,15 @@ class PolicyText:
         ids = self.tokenizer.encode(encodable(text), add_special_tokens=False, split_special_tokens=True)
         return [*ids, self.end_ids[0] if self.tokenizer.eos_token_id is None else self.tokenizer.eos_token_id]
 
-    def worked_solution(self, problem: Group, max_tokens: int) -> Sample:
-        ids = self.response_ids(problem.reference or "")
-        return Sample(self.prompt_ids(problem.problem), ids, truncated=False).cut(max_tokens)
+    def finished(self, prompt: list[int], text: str) -> Trajectory:
+        """Return the trajectory in which the policy answers the prompt with this text, and ends."""
+        return Trajectory(prompt, self.response_ids(text))
 
 
 class Policy(PolicyText):
-    def __init__(self, settings: PolicySettings) -> None:
+    """A policy that is sampled and not trained, on the best device."""
+
+    def __init__(self, settings: PolicySettings, dtype: Dtype = "float32") -> None:
         super().__init__(settings)
-        # In evaluation mode throughout: with dropout, the trainer's probabilities would not be the sampler's.
-        self.model = load_network(AutoModelForCausalLM, settings.model, "float32")
+        self.model = load_network(AutoModelForCausalLM, settings.model, dtype).to(best_device())
         self.sampler = LocalSampler(self.model, self.end_ids)
-
-    def sample(self, prompts: Sequence[list[int]], settings: SamplingSettings) -> list[list[Sample]]:
-        return self.sampler.sample(prompts, settings)
-
-    def save(self, folder: Path) -> None:
-        # transformers refuses to save some of the generation defaults that it loads.
-        own, self.model.generation_config = self.model.generation_config, GenerationConfig()
-        self.model.save_pretrained(folder, state_dict=merged_weights(self.model))
-        self.model.generation_config = own
-        own.to_json_file(folder / "generation_config.json")
-        self.tokenizer.save_pretrained(folder)

@@ -1,9 +1,9 @@
-"""Turns one step's rollouts and advantages into optimiser updates."""
+"""Turns trajectories with advantages into optimiser updates. It never asks what sampled or rewarded them."""
 
-import copy
 from collections import Counter
-from collections.abc import Sequence
-from dataclasses import replace
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
+from pathlib import Path
 from statistics import fmean
 from typing import Any
 
@@ -11,80 +11,133 @@ import numpy as np
 import torch
 from accelerate import Accelerator
 
-from rewardhub.credit.base import Floats
-from rewardhub.models.lora import add_lora
-from rewardhub.rollout.sampler import Sample
-from rewardhub.train.logprobs import Logprobs
-from rewardhub.train.loss import MicroBatch, grpo_loss, weight_of
-from rewardhub.train.optimize import Autocast, Optimizer
+from rewardhub.models.copies import frozen_copy, whole
+from rewardhub.models.fast_paths import FastPaths
+from rewardhub.models.logprobs import Logprobs
+from rewardhub.models.lora import add_lora, merged, save_adapter, without_adapters
+from rewardhub.models.saving import save_network
+from rewardhub.plumbing.config import Dtype
+from rewardhub.rollout.trajectory import Trajectory, Turn
+from rewardhub.train.loss import MicroBatch, grpo_loss, token_weights
+from rewardhub.train.processes import make_optimizer
 from rewardhub.train.recipe import TrainSettings
 
-Rows = Sequence[tuple[Sample, Floats]]
+# For a process that has nothing left to compute. The policy did not write its one token, which so has no weight.
+_FILLER = Trajectory([0], [0], logprobs=[0.0], turns=(Turn("user", 0, 1),), advantages=np.zeros(1))
 
 
 class Learner:
-    """`model` has the latest weights after each `learn`. Every process must make the same calls."""
+    """Trains a policy by the GRPO loss, and lends its weights to a sampler. Every process must make the same calls.
 
-    def __init__(self, accelerator: Accelerator, model: Any, settings: TrainSettings, temperature: float) -> None:
-        self._accelerator, self._settings, self._temperature = accelerator, settings, temperature
-        self._reference = None
-        if settings.kl:
-            self._reference = Autocast(Logprobs(copy.deepcopy(model)), settings).to(accelerator.device)
+    Args:
+        accelerator: The processes of the run.
+        model: A float32 transformers model in evaluation mode, since with dropout the trainer's probabilities would
+            not be the sampler's. It is moved, cast and trained in place.
+        settings: The recipe's `train` section.
+        temperature: That at which the trajectories are sampled.
+        corrects_sampler: Whether to weight tokens for a sampler that is another program, or has older weights.
+    """
+
+    def __init__(
+        self,
+        accelerator: Accelerator,
+        model: Any,
+        settings: TrainSettings,
+        temperature: float,
+        corrects_sampler: bool = False,
+    ) -> None:
+        self._accelerator, self._model, self._settings = accelerator, model, settings
+        self._temperature, self._corrects_sampler = temperature, corrects_sampler
+        self.fast_paths, self._reference = FastPaths(), None
         if settings.lora_rank:
             add_lora(model, settings.lora_rank)
-        logprobs = Logprobs(model)
+        elif settings.kl:
+            start = frozen_copy(model, lambda weight: whole(weight).to(getattr(torch, settings.dtype), copy=True))
+            self._reference = Logprobs(start.to(accelerator.device))
+            self._reference.speed_up(self.fast_paths, settings.compile)
+        self._logprobs = Logprobs(model)
+        self.optimizer = make_optimizer(accelerator, self._logprobs, settings)
+        self._logprobs.speed_up(self.fast_paths, settings.compile)
         if settings.gradient_checkpointing:
-            logprobs.recompute_layers()
-        self.optimizer = Optimizer(accelerator, logprobs, settings)
+            self._logprobs.recompute_layers()
 
-    @torch.no_grad()
-    def logprobs(self, samples: Sequence[Sample], temperature: float) -> torch.Tensor:
-        return self.optimizer.model(samples, temperature)
+    def learn(self, trajectories: Sequence[Trajectory], rate: float = 1.0) -> dict[str, float]:
+        """Make `epochs * minibatches` updates from this process's share of a step, and return their mean measures.
 
-    def learn(self, samples: Sequence[Sample], advantages: Sequence[Floats]) -> dict[str, float]:
-        """Make `epochs * minibatches` updates from this process's share of a step, and return their mean measures."""
-        settings, rows = self._settings, list(zip(samples, advantages, strict=True))
-        minibatches = _chunks(rows, len(rows) // settings.minibatches)
+        `rate` scales the learning rate.
+        """
+        settings, size = self._settings, len(trajectories) // self._settings.minibatches
+        minibatches = [trajectories[start : start + size] for start in range(0, len(trajectories), size)]
         split = [self._micro_batches(minibatch) for minibatch in minibatches]
         with torch.no_grad():
             for batch in (batch for batches in split for batch in batches):
                 if settings.epochs * settings.minibatches > 1:
-                    batch.old_logprobs = self.logprobs(batch.samples, self._temperature)
-                if self._reference:
-                    batch.reference_logprobs = self._reference(batch.samples, self._temperature)
-        updates = [self._update(*pair) for _ in range(settings.epochs) for pair in zip(minibatches, split, strict=True)]
-        self.optimizer.gather()
+                    batch.old_logprobs = self.optimizer.model(batch.trajectories, self._temperature)
+                if settings.kl:
+                    batch.reference_logprobs = self._reference_logprobs(batch.trajectories)
+        pairs = list(zip(minibatches, split, strict=True))
+        updates = [self._update(*pair, rate) for _ in range(settings.epochs) for pair in pairs]
         names = dict.fromkeys(name for measures in updates for name in measures)
         return {name: fmean(measures[name] for measures in updates if name in measures) for name in names}
 
-    def _micro_batches(self, rows: Rows) -> list[MicroBatch]:
-        """Without a KL term, a row whose advantages are all zero adds nothing to the gradient, and is left out."""
-        settings, device = self._settings, self._accelerator.device
-        taught = [row for row in rows if settings.kl or row[1].any()]
-        batches = [
-            MicroBatch.of([s for s, _ in chunk], [a for _, a in chunk], settings.average, device)
-            for chunk in _chunks(taught, settings.micro_batch_size)
-        ]
-        filler = MicroBatch.of([rows[0][0].cut(1)], [np.zeros(1)], settings.average, device)
-        return self.optimizer.padded(batches, replace(filler, weights=0 * filler.weights))
+    @torch.no_grad()
+    def logprobs(self, trajectories: Sequence[Trajectory], temperature: float) -> list[torch.Tensor]:
+        """Return the log-probability of each response token of each trajectory."""
+        values = torch.cat([self.optimizer.model(some, temperature) for some in self._passes(trajectories)])
+        lengths = [len(each.response) for each in trajectories]
+        return list(values[: sum(lengths)].split(lengths))
 
-    def _update(self, rows: Rows, batches: list[MicroBatch]) -> dict[str, float]:
-        settings = self._settings
-        normaliser = self._total(sum(weight_of(sample, settings.average) for sample, _ in rows))  # with those left out
-        diagnostics: Counter[str] = Counter()
+    @contextmanager
+    def whole_model(self) -> Iterator[Any]:
+        """Lend the transformers model, unsharded and on this process's device, with any LoRA adapters unmerged."""
+        with self.optimizer.whole_network() as network:
+            yield network.model
+
+    def checkpoint(self, dtype: Dtype) -> Callable[[Path], None]:
+        """Gather the weights, and return the function with which the main process writes them, adapters merged."""
+        weights = self.optimizer.state_dict(self._model, dtype)
+        return lambda folder: save_network(self._model, merged(self._model, weights), folder)
+
+    def save(self, folder: Path, dtype: Dtype) -> None:
+        """Have the main process write a plain checkpoint, with any LoRA adapters merged into it."""
+        write = self.checkpoint(dtype)
+        if self._accelerator.is_main_process:
+            write(folder)
+
+    def save_adapter(self, folder: Path) -> None:
+        """Have the main process write the LoRA adapters alone, in peft's format."""
+        if weights := self.optimizer.state_dict(self._model, self._settings.dtype, only_trained=True):
+            save_adapter(self._model, weights, folder)
+
+    def _passes(self, trajectories: Sequence[Trajectory]) -> list[list[Trajectory]]:
+        limits = self._settings.pass_limits(self._accelerator.device.type)
+        return self.optimizer.padded(list(self._logprobs.fill_passes(trajectories, *limits)), [_FILLER])
+
+    def _micro_batches(self, trajectories: Sequence[Trajectory]) -> list[MicroBatch]:
+        """Without a KL term, a trajectory whose advantages are all zero adds no gradient, and is left out."""
+        settings, device = self._settings, self._accelerator.device
+        taught = [each for each in trajectories if settings.kl or each.advantages is None or each.advantages.any()]
+        return [MicroBatch.of(some, settings.average, device, self._corrects_sampler) for some in self._passes(taught)]
+
+    def _reference_logprobs(self, trajectories: Sequence[Trajectory]) -> torch.Tensor:
+        if self._reference:
+            return self._reference(trajectories, self._temperature)
+        with without_adapters(self._model):
+            return self.optimizer.model(trajectories, self._temperature)
+
+    def _update(self, trajectories: Sequence[Trajectory], batches: list[MicroBatch], rate: float) -> dict[str, float]:
+        settings, diagnostics = self._settings, Counter[str]()
+        # Those that were left out of the passes still count.
+        normaliser = self._total(sum(token_weights(each, settings.average).sum() for each in trajectories))
 
         def loss_share(batch: MicroBatch) -> torch.Tensor:
-            loss, sums = grpo_loss(self.optimizer.model(batch.samples, self._temperature), batch, settings)
+            loss, sums = grpo_loss(self.optimizer.model(batch.trajectories, self._temperature), batch, settings)
             diagnostics.update(sums)
             return loss / normaliser
 
-        measures = self.optimizer.update(batches, loss_share)
+        measures = self.optimizer.update(batches, loss_share, rate)
         computed = self._total(sum(batch.weights.sum() for batch in batches))
         return measures | {name: self._total(value) / computed for name, value in diagnostics.items() if computed}
 
     def _total(self, mine: Any) -> float:
         return self._accelerator.reduce(torch.as_tensor(mine, device=self._accelerator.device), "sum").item()
-
-
-def _chunks(rows: Rows, size: int) -> list[Rows]:
-    return [rows[start : start + size] for start in range(0, len(rows), size)]

@@ -2,41 +2,46 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass
+from typing import Any
 
 import numpy as np
 import torch
 
 from rewardhub.credit.base import Floats
-from rewardhub.rollout.sampler import Sample
+from rewardhub.models.attention import sent
+from rewardhub.rollout.trajectory import Trajectory
 from rewardhub.train.recipe import Average, TrainSettings
 
 
 @dataclass
 class MicroBatch:
-    """Each tensor has one value a response token, sample after sample."""
+    """The trajectories of one pass. Each tensor has one value per response token, trajectory after trajectory."""
 
-    samples: Sequence[Sample]
+    trajectories: Sequence[Trajectory]
     advantages: torch.Tensor
-    weights: torch.Tensor  # in the loss; their sum over a whole update is its one normaliser
-    sampler_logprobs: torch.Tensor | None = None  # if another program sampled
-    old_logprobs: torch.Tensor | None = None  # None while the policy is still the one that sampled
+    weights: torch.Tensor  # in the loss, and 0 outside the loss mask; their sum over a whole update is its normaliser
+    sampler_logprobs: torch.Tensor | None = None  # if another program or an older policy sampled
+    old_logprobs: torch.Tensor | None = None  # before the step's first update; None while that is the current policy
     reference_logprobs: torch.Tensor | None = None
 
     @classmethod
     def of(
-        cls, samples: Sequence[Sample], advantages: Sequence[Floats], average: Average, device: torch.device
+        cls, trajectories: Sequence[Trajectory], average: Average, device: torch.device, corrects_sampler: bool = False
     ) -> "MicroBatch":
-        def joined(rows: Sequence[Floats | list[float]]) -> torch.Tensor:
-            assert [len(row) for row in rows] == [len(sample.response) for sample in samples]
-            return torch.tensor(np.concatenate(rows), dtype=torch.float32, device=device)
+        def joined(rows: Sequence[Any]) -> torch.Tensor:
+            return sent(np.concatenate(rows), device, torch.float32)
 
-        weights = [np.full(len(s.response), weight_of(s, average) / len(s.response)) for s in samples]
-        logprobs = [sample.logprobs for sample in samples if sample.logprobs]
-        return cls(samples, joined(advantages), joined(weights), joined(logprobs) if logprobs else None)
+        advantages = joined([each.advantages for each in trajectories])
+        batch = cls(trajectories, advantages, joined([token_weights(each, average) for each in trajectories]))
+        if corrects_sampler:
+            batch.sampler_logprobs = joined([each.logprobs for each in trajectories])
+        return batch
 
 
-def weight_of(sample: Sample, average: Average) -> int:
-    return len(sample.response) if average == "token" else 1
+def token_weights(trajectory: Trajectory, average: Average) -> Floats:
+    """Return each response token's weight in the loss, so that either each token or each trajectory counts once."""
+    mask = trajectory.loss_mask.astype(np.float64)
+    return mask if average == "token" else mask / max(mask.sum(), 1)
 
 
 def grpo_loss(
@@ -44,12 +49,12 @@ def grpo_loss(
 ) -> tuple[torch.Tensor, dict[str, torch.Tensor]]:
     """The weighted sum of `-w min(r A, clip(r) A) + beta KL` over tokens, and the same sums of its diagnostics.
 
-    `w` corrects for a separate sampler: the trainer's probability before the update over the sampler's, capped.
+    `w` corrects for a separate or stale sampler: the trainer's probability before the update over its own, capped.
     """
     old_logprobs = logprobs.detach() if batch.old_logprobs is None else batch.old_logprobs
     ratio = (logprobs - old_logprobs).exp()
     unclipped = ratio * batch.advantages
-    clipped = ratio.clamp(1 - settings.clip, 1 + settings.clip) * batch.advantages
+    clipped = ratio.clamp(1 - settings.clip, 1 + (settings.clip_high or settings.clip)) * batch.advantages
     token_losses = -torch.minimum(unclipped, clipped)
     diagnostics = {"clip_rate": clipped < unclipped}
     if batch.sampler_logprobs is not None:

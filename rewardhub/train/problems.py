@@ -8,14 +8,14 @@ from rewardhub.data.problems import read_problems
 from rewardhub.data.records import sample
 from rewardhub.errors import InputError
 from rewardhub.rewards.settings import DISTILL
-from rewardhub.rollout.policy import Policy
+from rewardhub.rollout.policy import PolicyText
 from rewardhub.train.recipe import Recipe
 from rewardhub.types import Group
 
 log = logging.getLogger(__name__)
 
 
-def training_and_held_out(recipe: Recipe, policy: Policy) -> tuple[list[Group], list[Group]]:
+def training_and_held_out(recipe: Recipe, policy: PolicyText) -> tuple[list[Group], list[Group]]:
     """The held-out set does not depend on the seed, so that all runs on this data share it."""
     problems = read_problems(recipe.data.train, recipe.data.columns)
     if recipe.reward.verifier_name and not recipe.sampling.prefix and not any(p.answer or p.tests for p in problems):
@@ -36,7 +36,7 @@ def training_and_held_out(recipe: Recipe, policy: Policy) -> tuple[list[Group], 
     return _fitting(training, policy, max(recipe.sampling.max_tokens, recipe.eval_sampling.max_tokens)), held_out
 
 
-def _fitting(problems: list[Group], policy: Policy, max_tokens: int) -> list[Group]:
+def _fitting(problems: list[Group], policy: PolicyText, max_tokens: int) -> list[Group]:
     if not problems or not policy.window:
         return problems
     fitting = [problem for problem in problems if len(policy.prompt_ids(problem.problem)) + max_tokens <= policy.window]

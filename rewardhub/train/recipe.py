@@ -1,17 +1,22 @@
 """A GRPO run's settings. Everything that defines the reward source is in one section."""
 
-from typing import Literal, Self
+import math
+from collections.abc import Mapping
+from typing import Any, Literal, Self
 
 from pydantic import Field, model_validator
 
 from rewardhub.credit import make_rule
 from rewardhub.data.records import FieldName
-from rewardhub.plumbing.config import Settings
+from rewardhub.errors import InputError
+from rewardhub.plumbing.config import Incidental, RunSettings, Settings
 from rewardhub.rewards.settings import DISTILL, RewardSettings
 from rewardhub.rollout.settings import PolicySettings, SamplingSettings
 from rewardhub.train.optimize import OptimizerSettings
 
 Average = Literal["token", "sequence"]
+
+_PACK_TOKENS = {"cpu": 2048, "cuda": 8192}
 
 
 class DataSettings(Settings):
@@ -25,15 +30,33 @@ class TrainSettings(OptimizerSettings):
     steps: int = Field(ge=1)
     learning_rate: float = Field(1e-6, gt=0)
     average: Average = "token"
+    warmup_steps: int = Field(0, ge=0)  # over which the learning rate rises to its set value
+    schedule: Literal["constant", "linear", "cosine"] = "constant"  # of the learning rate, after the warm-up
+    max_staleness: int = Field(0, ge=0)  # how many steps old the policy that sampled a rollout may be
     clip: float = Field(0.2, gt=0)
+    clip_high: float | None = Field(None, gt=0)  # an upper clip of its own, as in DAPO; by default `clip`
     kl: float = Field(0.0, ge=0)  # the weight of the KL term to the starting policy
-    importance_cap: float = Field(2.0, ge=1)  # on the weight that corrects for vLLM's probabilities
+    importance_cap: float = Field(2.0, ge=1)  # on the weight that corrects for the sampler's probabilities
     epochs: int = Field(1, ge=1)  # passes over each step's rollouts
     minibatches: int = Field(1, ge=1)  # updates in each pass
-    micro_batch_size: int = Field(4, ge=1)  # sequences in one forward pass; does not change the gradient
-    save_final: bool = True
-    trackers: list[Literal["tensorboard", "wandb"]] = Field(default_factory=list)
-    logged_groups: int = Field(1, ge=0)  # written to rollouts.jsonl each step
+    pack_tokens: Incidental[int | None] = Field(None, ge=1)  # the most in one forward pass
+    micro_batch_size: Incidental[int | None] = Field(None, ge=1)  # the most sequences in one forward pass
+    compile: Incidental[bool] = False  # compiles the layers, which takes about a minute at the start
+    save_final: Incidental[bool] = True
+    trackers: Incidental[list[Literal["tensorboard", "wandb"]]] = Field(default_factory=list)
+    logged_groups: Incidental[int] = Field(1, ge=0)  # written to rollouts.jsonl each step
+
+    def rate_at(self, step: int) -> float:
+        """Return the learning rate of a step, counted from 1, as a share of the set one. No step's rate is 0."""
+        if step <= self.warmup_steps:
+            return step / self.warmup_steps
+        done = (step - 1 - self.warmup_steps) / (self.steps - self.warmup_steps)
+        return {"constant": 1.0, "linear": 1 - done, "cosine": (1 + math.cos(math.pi * done)) / 2}[self.schedule]
+
+    def pass_limits(self, device_type: str) -> tuple[float, float]:
+        """Return the most tokens and the most sequences in one pass. `micro_batch_size` lifts the default."""
+        default = math.inf if self.micro_batch_size else _PACK_TOKENS[device_type]
+        return self.pack_tokens or default, self.micro_batch_size or math.inf
 
 
 class EvalSettings(Settings):
@@ -42,11 +65,11 @@ class EvalSettings(Settings):
     samples: int = Field(1, ge=1)
     temperature: float = Field(0.0, ge=0)  # 0 is greedy
     max_tokens: int | None = Field(None, ge=1)  # by default as in sampling
-    batch_size: int | None = Field(None, ge=1)  # by default what fits in the memory that sampling takes
+    batch_size: Incidental[int | None] = Field(None, ge=1)  # by default what fits
     verifier: str | None = None  # by default the reward's
 
 
-class Recipe(Settings):
+class Recipe(RunSettings):
     seed: int = Field(0, ge=0)
     policy: PolicySettings
     data: DataSettings
@@ -54,6 +77,16 @@ class Recipe(Settings):
     reward: RewardSettings
     train: TrainSettings
     eval: EvalSettings = EvalSettings()
+
+    def resolved(self, recorded: Mapping[str, Any]) -> Self:
+        train = self.train.resolved(recorded.get("train", {}))
+        reward = self.reward.with_precisions(self.scorer_names, _recorded_scorers(recorded))
+        return self.model_copy(update={"train": train, "reward": reward})
+
+    def decisive_values(self, replica: bool) -> dict[str, Any]:
+        """Count just the scorers that the run calls, whether or not they have a table."""
+        called = {name: self.reward.scorers.get(name, {}) for name in self.scorer_names}
+        return {"reward": self.reward.model_copy(update={"scorers": called})}
 
     @property
     def eval_verifier(self) -> str:
@@ -69,11 +102,17 @@ class Recipe(Settings):
     def eval_sampling(self) -> SamplingSettings:
         """A longer limit gets a smaller batch, so that evaluation needs no more memory than sampling."""
         max_tokens = self.eval.max_tokens or self.sampling.max_tokens
-        batch_size = self.eval.batch_size or max(
-            1, self.sampling.batch_size * self.sampling.max_tokens // max(max_tokens, self.sampling.max_tokens)
-        )
+        batch_size = self.eval.batch_size
+        if self.sampling.batch_size and not batch_size:
+            longer = max(max_tokens, self.sampling.max_tokens)
+            batch_size = max(1, self.sampling.batch_size * self.sampling.max_tokens // longer)
         changes = {"group_size": self.eval.samples, "temperature": self.eval.temperature}
         return self.sampling.model_copy(update=changes | {"max_tokens": max_tokens, "batch_size": batch_size})
+
+    def check_processes(self, count: int) -> None:
+        """Refuse a number of processes among which a step's groups cannot be divided evenly."""
+        if self.sampling.problems % (count * self.train.minibatches):
+            raise InputError("sampling.problems must be a multiple of train.minibatches times the number of processes")
 
     @model_validator(mode="after")
     def _check_together(self) -> Self:
@@ -91,3 +130,12 @@ class Recipe(Settings):
         if self.eval.problems and self.eval_verifier == "none":
             raise ValueError("evaluation needs a verifier: name one in eval.verifier, or set eval.problems = 0")
         return self
+
+
+def _recorded_scorers(recorded: Mapping[str, Any]) -> dict[str, Any]:
+    """Return the tables of a recorded run's scorers. One that the run called without a table gets an empty one."""
+    reward = recorded.get("reward", {})
+    tables = dict(reward.get("scorers", {}))
+    if reward.get("scorer"):
+        tables.setdefault(reward["scorer"], {})
+    return tables

@@ -2,15 +2,19 @@
 
 import math
 from collections.abc import Sequence
+from contextlib import nullcontext
 from typing import Any
 
 import torch
 from transformers.models.auto.modeling_auto import MODEL_FOR_MASKED_LM_MAPPING_NAMES
 
 from rewardhub.errors import InputError
-from rewardhub.models.attention import TREE_ATTENTION, is_packable, passes
+from rewardhub.models.attention import laid_out
+from rewardhub.models.fast_paths import FastPaths, long_probe_paths
+from rewardhub.models.layers import compile_checked, layers_of, recompute_layers
 from rewardhub.models.loading import stated_window
 from rewardhub.models.packing import Pack, TokenPath, pack_paths
+from rewardhub.models.tree import passes
 
 _DEFAULT_WINDOW = 4096  # for architectures that state none
 
@@ -28,9 +32,26 @@ class Classifier:
     """The first class is bad, and the last is good."""
 
     def __init__(self, network: Any) -> None:
-        self.network, self._is_packable = network, is_packable(network.config)
-        if self._is_packable:
-            network.set_attn_implementation(TREE_ATTENTION)
+        self.network, self.fast_paths = network, FastPaths()
+        self._is_packable = self.fast_paths.allows_packing(network)
+        self.choose_kernel()
+
+    def choose_kernel(self) -> None:
+        """Pick the attention kernel for the network's device and precision. Call this again if they change."""
+        self._uses_flash = self._is_packable and self.fast_paths.allows_flash(self.network.device, self.network.dtype)
+
+    def compile_layers(self) -> None:
+        """Compile the layers for scoring, unless that fails or changes the scores."""
+        pack = self.pack(long_probe_paths(), math.inf)[0]
+        compile_checked(layers_of(self.network), lambda: self.probabilities(pack), self.network.dtype, self.fast_paths)
+
+    def recompute_layers(self) -> None:
+        """Turn gradient checkpointing on."""
+
+        def contexts() -> tuple[Any, Any]:
+            return nullcontext(), self._attention()  # of the forward pass, and of its repetition
+
+        recompute_layers(self.network, context_fn=contexts)
 
     def pack(self, paths: Sequence[TokenPath], pack_tokens: float) -> list[Pack]:
         """An architecture that cannot be packed gets one chain a pack."""
@@ -43,17 +64,16 @@ class Classifier:
 
     def logits(self, pack: Pack, wrapped_network: Any = None, pass_tokens: int | None = None) -> torch.Tensor:
         """The class logits of every token of a pack. Training passes its wrapped network."""
-        network = wrapped_network or self.network
+        network, device = wrapped_network or self.network, self.network.device
         if not self._is_packable:
-            return network(torch.tensor([pack.token_ids], device=_device(network)), use_cache=False).logits[0].float()
-        return torch.cat(
-            [network(**inputs).logits[0] for inputs in passes(pack, _device(network), pass_tokens)]
-        ).float()
+            return network(torch.tensor([pack.token_ids], device=device), use_cache=False).logits[0].float()
+        with laid_out(self.network):
+            parts = [network(**inputs).logits[0] for inputs in passes(pack, device, self._uses_flash, pass_tokens)]
+        return torch.cat(parts).float()
 
     @torch.inference_mode()
     def probabilities(self, pack: Pack, pass_tokens: int | None = None) -> torch.Tensor:
         return self.logits(pack, pass_tokens=pass_tokens).cpu().double().softmax(-1)
 
-
-def _device(network: torch.nn.Module) -> torch.device:
-    return next(network.parameters()).device
+    def _attention(self) -> Any:
+        return laid_out(self.network) if self._is_packable else nullcontext()

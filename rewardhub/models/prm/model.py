@@ -15,6 +15,7 @@ from rewardhub.models.loading import load_config, load_network, load_tokenizer, 
 from rewardhub.models.packing import TokenPath
 from rewardhub.models.prm.classifier import Classifier, require_causal, window_of
 from rewardhub.models.prm.format import CLASSES, FORMAT_FILE, InputFormat
+from rewardhub.models.saving import save_network
 from rewardhub.plumbing.config import Dtype, validate
 from rewardhub.plumbing.output import flush_to_disk, write_json
 
@@ -83,7 +84,7 @@ class Prm(Classifier):
     def save(self, folder: Path, weights: dict[str, torch.Tensor] | None = None) -> None:
         """The format file comes last, so that a folder which was left half written is never served."""
         (folder / FORMAT_FILE).unlink(missing_ok=True)
-        self.network.save_pretrained(folder, state_dict=weights)
+        save_network(self.network, weights or self.network.state_dict(), folder)
         self.tokenizer.save_pretrained(folder)
         flush_to_disk(folder.iterdir())
         write_json(folder / FORMAT_FILE, self.format.model_dump(mode="json"))

@@ -9,8 +9,9 @@ import httpx
 import numpy as np
 
 from rewardhub.errors import InputError, RewardHubError
-from rewardhub.rollout.sampler import Sample, SampledGroups, Sampler
+from rewardhub.rollout.sampler import SampledGroups, Sampler
 from rewardhub.rollout.settings import SamplingSettings
+from rewardhub.rollout.trajectory import Ending, Trajectory
 from rewardhub.rollout.vllm.settings import VllmSettings
 
 # Whatever the model's own defaults are, sample its whole distribution.
@@ -20,6 +21,7 @@ _UNFILTERED = {"top_p": 1.0, "top_k": 0, "min_p": 0.0, "repetition_penalty": 1.0
 class VllmSampler(Sampler):
     def __init__(self, settings: VllmSettings, end_ids: list[int]) -> None:
         self._url, self._settings, self._end_ids = settings.url, settings, end_ids
+        self.version = 0  # of the policy that the server holds
         url = settings.url.rstrip("/").removesuffix("/v1")
         limits = httpx.Limits(max_keepalive_connections=0)  # vLLM may close an idle one just as it is used again
         self._http = httpx.Client(base_url=url, timeout=settings.timeout, limits=limits, trust_env=False)
@@ -41,7 +43,7 @@ class VllmSampler(Sampler):
         if (self._served.get("max_model_len") or math.inf) < tokens:
             raise InputError(f"a prompt and its response may take {tokens} tokens: raise vLLM's --max-model-len")
 
-    def _group(self, prompt: list[int], settings: SamplingSettings, seed: int) -> list[Sample]:
+    def _group(self, prompt: list[int], settings: SamplingSettings, seed: int) -> list[Trajectory]:
         count, end_ids = settings.group_size if settings.temperature else 1, self._end_ids
         choices = self._complete(
             prompt,
@@ -59,7 +61,8 @@ class VllmSampler(Sampler):
             ids, logprobs = choice["token_ids"], choice["logprobs"]["token_logprobs"]
             if not ids or len(logprobs) != len(ids) or (ids[-1] not in end_ids and len(ids) != settings.max_tokens):
                 raise RewardHubError(f"{self._url} broke off a response: {choice['finish_reason']}")
-            samples.append(Sample(prompt, ids, ids[-1] not in end_ids, logprobs))
+            ending = Ending.END_TOKEN if ids[-1] in end_ids else Ending.LENGTH_LIMIT
+            samples.append(Trajectory(prompt, ids, ending, logprobs, self.version))
         if len(samples) != count:
             raise RewardHubError(f"{self._url} sent {len(samples)} responses instead of {count}")
         return samples * (settings.group_size // count)  # vLLM refuses to repeat a greedy response

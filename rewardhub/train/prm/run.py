@@ -12,17 +12,16 @@ from torch.nn.functional import cross_entropy
 
 from rewardhub.errors import InputError
 from rewardhub.models.loading import revision_of
-from rewardhub.models.lora import add_lora, merged_weights
+from rewardhub.models.lora import add_lora, merged
 from rewardhub.models.packing import Pack
 from rewardhub.models.prm.format import CLASSES
 from rewardhub.models.prm.model import Prm
-from rewardhub.models.recompute import recompute_layers
-from rewardhub.runs.folder import check_out, recorded_setting, run_folder
-from rewardhub.train.optimize import Optimizer, start_accelerator
+from rewardhub.runs.folder import check_out, run_folder, with_recorded_settings
 from rewardhub.train.prm.card import model_card
 from rewardhub.train.prm.data import Data, Mixture, RatedPack
 from rewardhub.train.prm.recipe import PrmRecipe
 from rewardhub.train.prm.validation import FEWEST, HeldOut, Readings
+from rewardhub.train.processes import make_optimizer, start_accelerator
 
 log = logging.getLogger(__name__)
 
@@ -31,8 +30,7 @@ _SECONDS_BETWEEN_REPORTS = 20
 
 def train_prm(recipe: PrmRecipe, out: Path, resume: bool = False) -> dict[str, Any]:
     """Write a checkpoint into `out`, and return its measures on the validation and test steps."""
-    if resume and not recipe.splitter:  # a run's record may name one that its command left to the default
-        recipe = recipe.model_copy(update={"splitter": recorded_setting(out, "splitter")})
+    recipe = with_recorded_settings(out, recipe, resume)
     if finished := check_out(out, recipe, resume):
         return finished
     started = time.monotonic()
@@ -53,9 +51,12 @@ def train_prm(recipe: PrmRecipe, out: Path, resume: bool = False) -> dict[str, A
         log.warning("all labels are the same, so there is nothing to tell apart")
     prm.rule_out(unseen)
     _choose_trainable(prm.network.train(), recipe)
-    optimizer = Optimizer(accelerator, prm.network, recipe)
+    optimizer = make_optimizer(accelerator, prm.network, recipe)
+    prm.choose_kernel()
+    if recipe.gradient_checkpointing:
+        prm.recompute_layers()
     provenance = {"base_revision": revision_of(recipe.base), "data_digest": train.digest}
-    with run_folder(out, recipe, accelerator, **provenance) as folder:
+    with run_folder(out, recipe, accelerator, prm.fast_paths.fallbacks, **provenance) as folder:
         updates_per_epoch = max(1, len(train) // (recipe.packs_per_update * accelerator.num_processes))
         updates, done = recipe.epochs * updates_per_epoch, folder.resume(optimizer)
         # One normaliser for the run gives every rated step the same weight, however full its update is.
@@ -75,14 +76,12 @@ def train_prm(recipe: PrmRecipe, out: Path, resume: bool = False) -> dict[str, A
             progress.advance(measures["loss"])
             folder.append("metrics.jsonl", [{"update": update, "epoch": epoch, **measures}])
             if validation and update % updates_per_epoch == 0:
-                optimizer.gather()
-                validated = (readings := validation.read(accelerator)).measures()
+                validated = (readings := validation.read(accelerator, optimizer)).measures()
                 folder.append("validation.jsonl", [{"epoch": epoch, **validated}])
                 log.info("epoch %d, validation: %s", epoch, validated)
             if recipe.save_every and update % recipe.save_every == 0 and update < updates:
                 folder.save_state(update, optimizer)
 
-        optimizer.gather()
         summary: dict[str, Any] = {"train": {"steps": train.steps, "tokens": train.tokens}}
         temperature = 1.0
         if validation:
@@ -91,13 +90,14 @@ def train_prm(recipe: PrmRecipe, out: Path, resume: bool = False) -> dict[str, A
                 temperature, summary["calibration"] = readings.temperature, _fit_format(prm, readings)
             summary["validation"] = readings.measures()
         if test:
-            summary["test"] = replace(test.read(accelerator), temperature=temperature).measures()
+            summary["test"] = replace(test.read(accelerator, optimizer), temperature=temperature).measures()
         if data.shared_problems:
             summary["shared_problems"] = data.shared_problems
+        weights = optimizer.state_dict(prm.network, "float32")
         if accelerator.is_main_process:
             with folder.writing("model.safetensors"):
                 (out / "README.md").write_text(model_card(recipe, prm.format, data, summary), encoding="utf-8")
-                prm.save(out, prm.at_temperature(merged_weights(prm.network), temperature))
+                prm.save(out, prm.at_temperature(merged(prm.network, weights), temperature))
         summary["seconds"] = time.monotonic() - started
         folder.finish(summary)
     return summary
@@ -123,8 +123,6 @@ def _fit_format(prm: Prm, readings: Readings) -> dict[str, Any]:
 
 
 def _choose_trainable(network: Any, recipe: PrmRecipe) -> None:
-    if recipe.gradient_checkpointing:
-        recompute_layers(network)
     if recipe.lora_rank:
         heads = [name for name, _ in network.named_children() if name in ("score", "classifier")]
         add_lora(network, recipe.lora_rank, heads)

@@ -17,6 +17,7 @@ from torch.nn.functional import cross_entropy
 from rewardhub.credit.base import Floats
 from rewardhub.data.step_labels import Labels, RatedStep
 from rewardhub.models.prm.model import Prm
+from rewardhub.train.optimize import Optimizer
 from rewardhub.train.prm.data import encoded, target_of
 from rewardhub.train.prm.recipe import PrmRecipe
 from rewardhub.types import Aggregation
@@ -33,7 +34,7 @@ Reading = tuple[RatedStep, torch.Tensor]  # with the logits of its steps, the ea
 
 class HeldOut:
     def __init__(self, prm: Prm, labels: Labels, recipe: PrmRecipe) -> None:
-        self._prm, self._recipe = prm, recipe
+        self._prm = prm
         steps, outcomes = encoded(prm, labels.steps), encoded(prm, labels.outcomes)
         self._rated, self._count = [rated for _, rated in steps + outcomes], len(steps)
         self._packs = prm.pack([path for path, _ in steps + outcomes], recipe.pack_tokens)
@@ -42,15 +43,14 @@ class HeldOut:
         return self._count
 
     @torch.no_grad()
-    def read(self, accelerator: Accelerator) -> "Readings":
-        network, mine = self._prm.network, []
-        home = network.device  # under ZeRO 3 this is a spare copy, on the host
-        network.eval().to(accelerator.device)
-        with self._recipe.autocast(accelerator.device):
+    def read(self, accelerator: Accelerator, optimizer: Optimizer) -> "Readings":
+        mine = []
+        with optimizer.whole_network() as network:
+            network.eval()
             for pack in self._packs[accelerator.process_index :: accelerator.num_processes]:
-                logits = self._prm.logits(pack).cpu()
+                logits = self._prm.logits(pack, network).cpu()
                 mine += [(index, logits[ends[1:]].numpy()) for index, ends in pack.segment_ends.items()]
-        network.train().to(home)
+            network.train()
         everyones = dict(gather_object(mine))
         readings = [(rated, torch.tensor(everyones[index]).double()) for index, rated in enumerate(self._rated)]
         return Readings(readings[: self._count], readings[self._count :])

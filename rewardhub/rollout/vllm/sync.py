@@ -10,13 +10,13 @@ from tempfile import TemporaryDirectory
 from accelerate import Accelerator
 
 from rewardhub.errors import InputError, RewardHubError
-from rewardhub.rollout.policy import Policy
-from rewardhub.rollout.sampler import Sample
+from rewardhub.plumbing.config import Dtype
+from rewardhub.rollout.policy import PolicyText
+from rewardhub.rollout.sampler import TrainingSampler, Weights
+from rewardhub.rollout.settings import SamplingSettings
+from rewardhub.rollout.trajectory import Trajectory
 from rewardhub.rollout.vllm.client import VllmSampler
 from rewardhub.rollout.vllm.settings import VllmSettings
-from rewardhub.train.learner import Learner
-from rewardhub.train.recipe import Recipe
-from rewardhub.types import Group
 
 _PROBE_TOKENS = 64
 _RESET_PAUSES = (0, 0.1, 0.5, 2)
@@ -24,42 +24,59 @@ _VISIBLE_CHANGE = 0.05  # in mean log-probability: far more than bfloat16 weight
 
 
 @contextmanager
-def synced_vllm(recipe: Recipe, policy: Policy, problems: Sequence[Group]) -> Iterator["SyncedVllm | None"]:
-    """None if the recipe samples with transformers."""
-    if recipe.sampling.vllm is None:
-        yield None
-        return
-    prompts = [policy.prompt_ids(problem.problem) for problem in problems]
-    with closing(SyncedVllm(recipe.sampling.vllm, policy, prompts[0])) as sampler:
-        sampler.check_window(max(map(len, prompts)) + max(recipe.sampling.max_tokens, recipe.eval_sampling.max_tokens))
-        if recipe.sampling.temperature != 1:
+def synced_vllm(
+    sampling: SamplingSettings,
+    policy: PolicyText,
+    prompts: Sequence[list[int]],
+    max_tokens: int,
+    dtype: Dtype,
+    accelerator: Accelerator,
+    out: Path,
+) -> Iterator["SyncedVllm"]:
+    """Connect to the server, and check that it can answer these prompts with up to `max_tokens` tokens."""
+    assert sampling.vllm
+    with closing(SyncedVllm(sampling.vllm, policy, prompts[0], dtype, accelerator, out)) as sampler:
+        sampler.check_window(max(map(len, prompts)) + max_tokens)
+        if sampling.temperature != 1:
             sampler.check_temperature()
         yield sampler
 
 
-class SyncedVllm(VllmSampler):
-    def __init__(self, settings: VllmSettings, policy: Policy, prompt: list[int]) -> None:
+class SyncedVllm(VllmSampler, TrainingSampler):
+    samples_during_updates = True
+
+    def __init__(
+        self,
+        settings: VllmSettings,
+        policy: PolicyText,
+        prompt: list[int],
+        dtype: Dtype,
+        accelerator: Accelerator,
+        out: Path,
+    ) -> None:
         """`prompt` is the text on which the server is checked."""
         super().__init__(settings, policy.end_ids)
-        self._policy = policy
-        self._probe = Sample(prompt[:1], prompt[1:_PROBE_TOKENS] or prompt, truncated=True)
+        self._dtype, self._accelerator, self._out = dtype, accelerator, out
+        self._probe = Trajectory(prompt[:1], prompt[1:_PROBE_TOKENS] or prompt)
         self._last_change: tuple[list[float], list[float]] | None = None  # the probe's values, vLLM's and the trainer's
 
-    def sync(self, accelerator: Accelerator, learner: Learner, out: Path) -> dict[str, float]:
+    def follow(self, weights: Weights, version: int) -> dict[str, float]:
         """Give vLLM the policy's weights, and stop unless it then has the trainer's log-probabilities."""
-        started, expected = time.monotonic(), learner.logprobs([self._probe], 1.0).tolist()
-        if accelerator.is_main_process:
-            self._send_weights(self._settings.weights_dir or out)
-        accelerator.wait_for_everyone()
-        gap = self._check_weights(expected)
-        accelerator.wait_for_everyone()
+        started, expected = time.monotonic(), weights.logprobs([self._probe], 1.0)[0].tolist()
+        self._send_weights(weights, self._settings.weights_dir or self._out)
+        self._accelerator.wait_for_everyone()
+        gap, self.version = self._check_weights(expected), version
+        self._accelerator.wait_for_everyone()
         return {"sync_gap": gap, "sync_seconds": time.monotonic() - started}
 
-    def _send_weights(self, folder: Path) -> None:
+    def _send_weights(self, weights: Weights, folder: Path) -> None:
+        if not self._accelerator.is_main_process:
+            weights.save(folder, self._dtype)
+            return
         folder.mkdir(parents=True, exist_ok=True)
-        with TemporaryDirectory(".partial", "weights-", folder.resolve()) as weights:
-            self._policy.save(Path(weights))
-            self._call("POST", "/collective_rpc", {"method": "reload_weights", "kwargs": {"weights_path": weights}})
+        with TemporaryDirectory(".partial", "weights-", folder.resolve()) as written:
+            weights.save(Path(written), self._dtype)
+            self._call("POST", "/collective_rpc", {"method": "reload_weights", "kwargs": {"weights_path": written}})
         self._reset_prefix_cache()
 
     def _reset_prefix_cache(self) -> None:

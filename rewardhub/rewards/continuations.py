@@ -4,13 +4,13 @@ import logging
 import time
 from collections import defaultdict
 from collections.abc import Collection, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 
 from rewardhub.rewards.source import RewardSource
 from rewardhub.rollout.policy import PolicyText
 from rewardhub.rollout.sampler import Sampler
 from rewardhub.rollout.settings import SamplingSettings
-from rewardhub.train.signal import reward
+from rewardhub.rollout.trajectory import Trajectory
 from rewardhub.types import Group, outcome_of
 
 log = logging.getLogger(__name__)
@@ -43,10 +43,10 @@ class Continuations:
             room = self.sampling.model_copy(update={"max_tokens": limit - min(len(ids) for _, ids in alike)})
             sampled = self.sampler.sample([[*prompts[number], *ids] for number, ids in alike], room)
             whole = [
-                [replace(s, response=[*ids, *s.response]).cut(limit) for s in samples]
-                for (_, ids), samples in zip(alike, sampled, strict=True)
+                [Trajectory(prompts[number], [*ids, *s.response], s.ending).cut(limit) for s in samples]
+                for (number, ids), samples in zip(alike, sampled, strict=True)
             ]
-            checked = reward(self.verifier, [problems[number] for number, _ in alike], whole)
+            checked = self.verifier.of_trajectories([problems[number] for number, _ in alike], whole)
             outcomes |= {p: list(map(outcome_of, g.checks)) for p, g in zip(alike, checked.groups, strict=True)}
             if time.monotonic() - reported > _SECONDS_BETWEEN_REPORTS:
                 log.info("continued %d of %d prefixes", len(outcomes), sum(map(len, by_length.values())))

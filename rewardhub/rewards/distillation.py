@@ -1,0 +1,79 @@
+"""The Cliff paper's two baselines, which learn from a teacher. The verifier still runs, but only for the metrics."""
+
+import time
+from collections.abc import Callable, Sequence
+from dataclasses import replace
+from typing import Any
+
+import numpy as np
+import torch
+from transformers import AutoModelForCausalLM
+
+from rewardhub.errors import InputError
+from rewardhub.models.fast_paths import FastPaths
+from rewardhub.models.loading import load_network, load_tokenizer
+from rewardhub.models.logprobs import Logprobs
+from rewardhub.plumbing.config import Dtype
+from rewardhub.rewards.results import Rewards
+from rewardhub.rewards.signal import Groups, Signal
+from rewardhub.rewards.source import RewardSource
+from rewardhub.rollout.policy import PolicyText
+from rewardhub.rollout.sampler import SampledGroups
+from rewardhub.rollout.trajectory import Trajectory
+from rewardhub.types import Group, Usage
+
+_LOWEST_LOGPROB = -10.0
+
+LogprobsOf = Callable[[Sequence[Trajectory]], list[torch.Tensor]]  # of each response token of each trajectory
+
+
+class SupervisedDistillation(Signal):
+    """Learns each problem's worked solution. An advantage of 1 gives the gradient of cross-entropy."""
+
+    def __init__(self, verifier: RewardSource, policy: PolicyText, max_tokens: int) -> None:
+        super().__init__(verifier)
+        self._policy, self._max_tokens = policy, max_tokens
+
+    def trajectories(self, problems: Sequence[Group], sample: Callable[[], SampledGroups]) -> SampledGroups:
+        policy = self._policy
+        solutions = [policy.finished(policy.prompt_ids(each.problem), each.reference or "") for each in problems]
+        return enumerate([solution.cut(self._max_tokens)] for solution in solutions)
+
+    def finish(self, scored: Rewards, groups: Groups) -> Rewards:
+        ones = [replace(group, advantages=[np.ones(len(ids)) for ids in group.token_ids]) for group in scored.groups]
+        return Rewards(ones, scored.seconds)
+
+
+class OnPolicyDistillation(Signal):
+    """Credits each sampled token with the teacher's log-probability minus the student's."""
+
+    def __init__(self, verifier: RewardSource, teacher: LogprobsOf, student: LogprobsOf) -> None:
+        super().__init__(verifier)
+        self._teacher, self._student = teacher, student
+
+    def finish(self, scored: Rewards, groups: Groups) -> Rewards:
+        started, trajectories = time.monotonic(), [trajectory for group in groups for trajectory in group]
+        taught, own = (map(_clamped, model(trajectories)) for model in (self._teacher, self._student))
+        rewarded = []
+        for checked, group in zip(scored.groups, groups, strict=True):
+            usage = Usage(len(group), sum(len(each.prompt) + len(each.response) for each in group))
+            advantages = [next(taught) - next(own) for _ in group]
+            rewarded.append(replace(checked, advantages=advantages, results=replace(checked.results, usage=usage)))
+        return Rewards(rewarded, scored.seconds + time.monotonic() - started)
+
+
+def check_teacher(name: str, tokenizer: Any) -> None:
+    """Refuse a teacher that would read the policy's token ids as other text."""
+    if not tokenizer.get_vocab().items() <= load_tokenizer(name).get_vocab().items():
+        raise InputError(f"reward.teacher: {name} reads the policy's token ids, so it needs the policy's tokenizer")
+
+
+def load_teacher(name: str, dtype: Dtype, device: torch.device | str) -> Logprobs:
+    """Load a teacher whole onto the device."""
+    teacher = Logprobs(load_network(AutoModelForCausalLM, name, dtype).to(device))
+    teacher.speed_up(FastPaths())
+    return teacher
+
+
+def _clamped(logprobs: torch.Tensor) -> np.ndarray:
+    return logprobs.clamp(min=_LOWEST_LOGPROB).cpu().double().numpy()

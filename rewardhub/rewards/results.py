@@ -1,0 +1,76 @@
+"""What a reward source returns for a batch, and the metrics of it."""
+
+from collections import Counter
+from collections.abc import Sequence
+from dataclasses import dataclass
+from statistics import fmean
+
+from rewardhub.credit.base import Floats
+from rewardhub.types import (
+    Abstention,
+    Group,
+    GroupResults,
+    Reason,
+    Result,
+    failures,
+    outcome_of,
+    work_of,
+)
+
+SKIPPED = Abstention(Reason.SKIPPED)
+
+
+@dataclass(frozen=True)
+class RewardedGroup:
+    group: Group  # with the decoded rollouts
+    token_ids: list[list[int]]
+    advantages: list[Floats]  # for each rollout, one a token
+    results: GroupResults  # the scorer's
+    checks: Sequence[Result]  # the verifier's, if there is one
+    counts: Counter[str]  # what the rule met
+
+    @property
+    def is_flat(self) -> bool:
+        return not any(advantages.any() for advantages in self.advantages)
+
+
+@dataclass(frozen=True)
+class Rewards:
+    groups: list[RewardedGroup]
+    seconds: float
+
+    @property
+    def metrics(self) -> dict[str, float]:
+        """A rate with nothing to measure is left out, not reported as 0."""
+        groups = self.groups
+        counts = sum((group.counts for group in groups), Counter[str]())
+        rollouts = [rollout for group in groups for rollout in group.group.rollouts]
+        asked = [result for group in groups for result in group.results if result != SKIPPED]
+        # Empty and cut-off rollouts, which a judge never reads, would dilute its rates.
+        readable = [r for r in asked if not (isinstance(r, Abstention) and r.reason.is_rollouts_fault)]
+        rejected = sum(isinstance(r, Abstention) and r.reason == Reason.REFERENCE_REJECTED for r in readable)
+        scores = [result.score for result in asked if result.score is not None]
+        checks = [result for group in groups for result in group.checks]
+        outcomes = [outcome for outcome in map(outcome_of, checks) if outcome is not None]
+        fallbacks = {name: count for name, count in counts.items() if name.startswith("fallback/")}
+        ratios = {
+            "accuracy": (sum(outcomes), len(outcomes)),
+            "mean_score": (sum(scores), len(scores)),
+            "response_tokens": (sum(len(ids) for group in groups for ids in group.token_ids), len(rollouts)),
+            "truncation_rate": (sum(rollout.truncated for rollout in rollouts), len(rollouts)),
+            "zero_advantage_rate": (sum(group.is_flat for group in groups), len(groups)),
+            "scorer_call_rate": (len(readable) - rejected, len(rollouts)),
+            "scorer_failure_rate": (len(failures(asked)), len(readable)),
+            "verifier_failure_rate": (len(failures(checks)), len(checks)),
+            "fallback_rate": (sum(fallbacks.values()), counts["settled"]),
+            "no_outcome_rate": (counts["no_outcome"], len(rollouts) if counts else 0),
+            "agreement": (counts["agreed"], counts["agreed"] + counts["disagreed"]),
+            "valid_prefix_share": (counts["prefix_tokens"], counts["wrong_tokens"]),
+        }
+        metrics: dict[str, float] = {name: part / whole for name, (part, whole) in ratios.items() if whole}
+        metrics |= fallbacks
+        metrics |= Counter(f"abstained/{result.reason}" for result in asked if isinstance(result, Abstention))
+        for name in sorted({name for group in groups for name in group.results.metrics}):
+            metrics[name] = fmean(group.results.metrics[name] for group in groups if name in group.results.metrics)
+        cost = {f"scorer_{name}": count for name, count in work_of(group.results for group in groups).items()}
+        return metrics | cost | {"reward_seconds": self.seconds}

@@ -1,0 +1,150 @@
+"""The built-in sampler, which runs the transformers model in this process."""
+
+from collections.abc import Collection, Iterator, Sequence
+from typing import Any
+
+import psutil
+import torch
+
+from rewardhub.errors import RewardHubError
+from rewardhub.models.fast_paths import PROBE_PATHS, ROUNDING, Disagreement, FastPaths
+from rewardhub.rollout.decoder import Decoder, Room, Start
+from rewardhub.rollout.draws import response_seeds, stream
+from rewardhub.rollout.graphs import refusing_to_wait
+from rewardhub.rollout.padded import PaddedDecoder
+from rewardhub.rollout.sampler import SampledGroups, Sampler, TrainingSampler, Weights
+from rewardhub.rollout.scheduler import Finished, Request, Scheduler, prompt_count
+from rewardhub.rollout.settings import SamplingSettings
+from rewardhub.rollout.trajectory import Ending, Trajectory
+
+PLAIN_BATCH = 64  # the most by default on a CPU, which gains little beyond it, and in padded batches
+MOST_PLACES = 1024
+SPARE_SHARE = 0.08  # of a GPU's memory, left for prefill passes and for scorers in this process
+BYTES_PER_LOGIT = 24  # in a step's temporaries, which recording a graph holds twice
+_MOST_STEPS_BETWEEN_LOOKS = 16
+_PROBE_TOKENS = 6
+
+
+class LocalSampler(Sampler):
+    """Samples with continuous batching if the model allows it, and otherwise in padded batches.
+
+    The model must have its device and precision already, since the fast paths are checked on it here.
+    """
+
+    def __init__(self, model: Any, end_ids: Collection[int], fast_paths: FastPaths | None = None) -> None:
+        self._model, self.end_ids, self.version = model, end_ids, 0
+        paths, self._bytes_per_token = fast_paths or FastPaths(), 0
+        packs = paths.allows_packing(model)
+        self._uses_flash = self._uses_graphs = False
+        if packs and paths.allows("continuous batching", lambda: self._check(False, False)):
+            self._padded = None
+            if paths.allows_flash(model.device, model.dtype):
+                self._uses_flash = paths.allows("FlashAttention in sampling", lambda: self._check(True, False))
+                self._uses_graphs = self._uses_flash and paths.allows("CUDA graphs", lambda: self._check(True, True))
+        else:
+            self._padded = PaddedDecoder(model, end_ids)
+
+    def sample_groups(self, prompts: Sequence[list[int]], settings: SamplingSettings, seed: int) -> SampledGroups:
+        size, groups = settings.group_size, [dict[int, Trajectory]() for _ in prompts]
+        seeds, keys = response_seeds(seed, len(prompts) * size), [tuple(prompt) for prompt in prompts]
+        requests = [Request(keys[number // size], own, settings.max_tokens) for number, own in enumerate(seeds)]
+        for number, tokens, logprobs in self.run(requests, settings.temperature, settings.batch_size):
+            index, member = divmod(number, size)
+            ending = Ending.END_TOKEN if tokens[-1] in self.end_ids else Ending.LENGTH_LIMIT
+            groups[index][member] = Trajectory(prompts[index], tokens, ending, logprobs, self.version)
+            if len(groups[index]) == size:
+                yield index, [groups[index][member] for member in range(size)]
+
+    @torch.no_grad()
+    def run(self, requests: Sequence[Request], temperature: float, batch_size: int | None) -> Iterator[Finished]:
+        """Yield each request's response as it ends. Without `batch_size`, the batch is sized from free memory."""
+        if not requests:
+            return
+        if self._padded:
+            yield from self._padded.run(requests, temperature, batch_size or PLAIN_BATCH)
+            return
+        torch.cuda.empty_cache()  # the update's blocks are of the wrong sizes for a cache
+        room = self._room(requests, batch_size)
+        # Each look waits for the device. Between looks a finished rollout's place is idle, so short ones get more.
+        steps = min(1 + room.max_tokens // 128, _MOST_STEPS_BETWEEN_LOOKS) if self._uses_graphs else 1
+        decoder = Decoder(self._model, room, self.end_ids, temperature, self._uses_flash, self._uses_graphs)
+        try:
+            yield from Scheduler(decoder, requests, steps)
+        finally:
+            del decoder
+            torch.cuda.empty_cache()
+
+    def _room(self, requests: Sequence[Request], batch_size: int | None) -> Room:
+        prompts, max_tokens = prompt_count(requests), max(request.limit for request in requests)
+        prompt_tokens = max(len(request.prompt) for request in requests)
+
+        def room_of(places: int) -> Room:
+            return Room(places, max_tokens, min(places, prompts), prompt_tokens)
+
+        if batch_size:
+            return room_of(min(batch_size, len(requests)))
+        most, free = (
+            (MOST_PLACES if self._model.device.type == "cuda" else PLAIN_BATCH),
+            _free_bytes(self._model.device),
+        )
+        logit_bytes = BYTES_PER_LOGIT * self._model.config.get_text_config().vocab_size
+        for room in map(room_of, range(min(most, len(requests)), 0, -1)):
+            if room.cached_tokens * self._bytes_per_token + room.places * logit_bytes <= free:
+                return room
+        raise RewardHubError(
+            f"the {max(free, 0) / 1e9:.1f} GB of free memory do not hold the keys and values of one rollout of "
+            f"{max_tokens} tokens: lower max_tokens, or see what fits with `train --dry-run`"
+        )
+
+    @torch.no_grad()
+    def _check(self, uses_flash: bool, uses_graphs: bool) -> None:
+        """Decode a few tokens, and compare their log-probabilities with those of each text run whole."""
+        prompts = [sum(path, ()) for path in PROBE_PATHS] + [(5,)]
+        requests = [Request(prompt, seed, _PROBE_TOKENS - seed) for seed, prompt in enumerate([prompts[0], *prompts])]
+        room = Room(places=3, max_tokens=_PROBE_TOKENS, prompts=3, prompt_tokens=max(map(len, prompts)))
+        if uses_graphs:
+            eager = Decoder(self._model, room, (), 1.0, uses_flash, uses_graphs=False)
+            eager.start([Start(0, 0, (5,), stream(0, room.max_tokens), room.max_tokens)])
+            eager.advance([0, 1], 1)  # any set-up that waits for the device happens here
+            with refusing_to_wait():
+                eager.advance([0, 1], 1)
+        decoder = Decoder(self._model, room, (), 1.0, uses_flash, uses_graphs)
+        gaps = []
+        for index, tokens, logprobs in Scheduler(decoder, requests, steps_between_looks=2):
+            prompt = requests[index].prompt
+            ids = torch.tensor([[*prompt, *tokens]], device=self._model.device)
+            logits = self._model(input_ids=ids, use_cache=False).logits[0, len(prompt) - 1 : -1].float().cpu()
+            expected = logits.log_softmax(1)[range(len(tokens)), tokens]
+            gaps.append((torch.tensor(logprobs) - expected).abs() / logits.std(1))
+        if not (gap := torch.cat(gaps).mean()) <= ROUNDING[self._model.dtype]:
+            raise Disagreement(f"log-probabilities differ from the plain ones by {gap:.2g} of the logits' deviation")
+        self._bytes_per_token = decoder.cache.bytes_per_token
+
+
+def _free_bytes(device: torch.device) -> float:
+    """Return the memory that sampling may take.
+
+    On a CPU that is half of all memory, because a batch's size shifts its rounding, and a seed must fix the rollouts
+    whatever else the machine is doing.
+    """
+    if device.type != "cuda":
+        return psutil.virtual_memory().total / 2
+    free, total = torch.cuda.mem_get_info(device)
+    return free - SPARE_SHARE * total
+
+
+class SharedSampler(TrainingSampler):
+    """The built-in sampler on the very model that is being trained, so that there are no weights to send."""
+
+    def __init__(self, weights: Weights, end_ids: Collection[int], fast_paths: FastPaths) -> None:
+        self._weights = weights
+        with weights.whole_model() as model:
+            self._sampler = LocalSampler(model, end_ids, fast_paths)
+
+    def sample_groups(self, prompts: Sequence[list[int]], settings: SamplingSettings, seed: int) -> SampledGroups:
+        with self._weights.whole_model():
+            yield from self._sampler.sample_groups(prompts, settings, seed)
+
+    def follow(self, weights: Weights, version: int) -> dict[str, float]:
+        self._sampler.version = version
+        return {}

@@ -1,0 +1,156 @@
+"""A batch of places, each of which decodes one rollout, with all of its state on the model's device.
+
+A step reads and writes only tensors that exist already, and tells the host nothing. So on a GPU it can be recorded once
+as a CUDA graph and replayed, and the host looks for finished rollouts only every few steps.
+"""
+
+import math
+from collections.abc import Callable, Collection, Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+
+from rewardhub.models.attention import laid_out, sent
+from rewardhub.models.packing import Pack
+from rewardhub.models.tree import passes
+from rewardhub.rollout.draws import draw, require_finite
+from rewardhub.rollout.graphs import graph_size, recorded
+from rewardhub.rollout.kv_cache import Decode, KvCache, Prefill
+
+PREFILL_TOKENS = 4096  # in one pass
+
+
+@dataclass(frozen=True)
+class Room:
+    """The sizes of a decoder."""
+
+    places: int
+    max_tokens: int  # of a response
+    prompts: int  # held at once
+    prompt_tokens: int  # of the longest
+
+    @property
+    def cached_tokens(self) -> int:
+        """One more than the regions hold, for the idle place that pads a batch to its graph's size."""
+        return self.prompts * self.prompt_tokens + self.places * self.max_tokens + 1
+
+
+@dataclass(frozen=True)
+class Start:
+    """A rollout that is about to take a place."""
+
+    place: int
+    region: int  # which holds its prompt
+    prompt: Sequence[int]
+    randoms: torch.Tensor
+    limit: int  # the most tokens that it may write
+
+
+class Decoder:
+    """Decodes with a model that can be packed.
+
+    A prompt's region holds all of it but the last token. Each rollout begins by reading that token, so that its first
+    step is like every other.
+    """
+
+    def __init__(
+        self, model: Any, room: Room, end_ids: Collection[int], temperature: float, uses_flash: bool, uses_graphs: bool
+    ) -> None:
+        self._model, self.room, self._temperature, self._device = model, room, temperature, model.device
+        self._uses_flash, self._uses_graphs = uses_flash, uses_graphs
+        self.cache, self._end_ids = KvCache(room.cached_tokens), sent(list(end_ids), self._device, torch.long)
+        count = room.places + 1
+        with torch.device(self._device):
+            self._own_starts = room.prompts * room.prompt_tokens + torch.arange(count) * room.max_tokens
+            self._prompt_starts, self._prompt_lengths, self._limits, self._last_tokens, self._positions = torch.zeros(
+                5, count, dtype=torch.long
+            )
+            self._is_going = torch.zeros(count, dtype=torch.bool)
+            self._randoms = torch.zeros(count, room.max_tokens, dtype=torch.float64)
+            self._tokens = torch.zeros(count, room.max_tokens, dtype=torch.long)
+            self._logprobs = torch.zeros(count, room.max_tokens)
+        self._graphs: dict[int, tuple[torch.Tensor, Callable[[], None]]] = {}  # by size: its places, and its replay
+        self._graph_memory = torch.cuda.graph_pool_handle() if uses_graphs else None
+
+    def prefill(self, prompts: Mapping[int, Sequence[int]]) -> None:
+        """Compute the keys and values of these prompts, each into the region that is its key."""
+        pack, rows = Pack(), list[int]()
+        for region, prompt in prompts.items():
+            pack.token_ids += prompt[:-1]
+            pack.positions += range(len(prompt) - 1)
+            rows += range(region * self.room.prompt_tokens, region * self.room.prompt_tokens + len(prompt) - 1)
+        if not rows:
+            return
+        row_parts = sent(rows, self._device).split(PREFILL_TOKENS)
+        with laid_out(self._model):
+            for inputs, part in zip(
+                passes(pack, self._device, self._uses_flash, PREFILL_TOKENS), row_parts, strict=True
+            ):
+                self._model.base_model(**inputs | {"layout": Prefill(inputs["layout"], self.cache, part)})
+
+    def start(self, starts: Sequence[Start]) -> None:
+        """Give each of these rollouts its place."""
+        size = self.room.prompt_tokens
+        rows = [(s.place, s.region * size, len(s.prompt) - 1, s.prompt[-1], s.limit) for s in starts]
+        places, *values = sent(rows, self._device).T
+        states = self._prompt_starts, self._prompt_lengths, self._last_tokens, self._limits
+        for state, value in zip(states, values, strict=True):
+            state[places] = value
+        self._randoms[places] = sent(torch.stack([start.randoms for start in starts]), self._device)
+        self._positions.index_fill_(0, places, 0)
+        self._is_going.index_fill_(0, places, True)
+
+    def advance(self, places: Sequence[int], steps: int) -> None:
+        """Queue `steps` steps for these places. One whose rollout ends meanwhile stands still."""
+        if not self._uses_graphs:
+            chosen = sent(places, self._device)
+            for _ in range(steps):
+                self._step(chosen)
+            return
+        size = min(graph_size(len(places)), max(self.room.places, graph_size(1)))
+        padded = sent([*places, *[self.room.places] * (size - len(places))], self._device)
+        if size in self._graphs:
+            self._graphs[size][0].copy_(padded)
+        else:  # recording takes one real step
+            self._graphs[size] = padded, recorded(lambda: self._step(padded), self._graph_memory)
+            steps -= 1
+        for _ in range(steps):
+            self._graphs[size][1]()
+
+    def finished(self, places: Sequence[int]) -> dict[int, tuple[list[int], list[float]]]:
+        """Wait for the queued steps, and return the tokens and log-probabilities of the places that have ended."""
+        is_going = self._is_going.tolist()
+        if not (ended := [place for place in places if not is_going[place]]):
+            return {}
+        chosen = sent(ended, self._device)
+        lengths, tokens, logprobs = (each[chosen].cpu() for each in (self._positions + 1, self._tokens, self._logprobs))
+        results = {}
+        for row, (place, length) in enumerate(zip(ended, lengths.tolist(), strict=True)):
+            require_finite(logprobs[row, :length])
+            results[place] = tokens[row, :length].tolist(), logprobs[row, :length].tolist()
+        return results
+
+    def _step(self, places: torch.Tensor) -> None:
+        positions, prompt_lengths, is_going = (
+            self._positions[places],
+            self._prompt_lengths[places],
+            self._is_going[places],
+        )
+        prompts, own = (self._prompt_starts[places], prompt_lengths), (self._own_starts[places], positions + 1)
+        with laid_out(self._model):
+            logits = self._model(
+                input_ids=self._last_tokens[places][None],
+                position_ids=(prompt_lengths + positions)[None],
+                layout=Decode(self.cache, *prompts, *own, self._uses_flash),
+                use_cache=False,
+            ).logits[0]
+        at = places, positions
+        tokens, logprobs = draw(logits, self._randoms[at], self._temperature)
+        self._tokens[at] = torch.where(is_going, tokens, self._tokens[at])
+        self._logprobs[at] = torch.where(is_going, logprobs, self._logprobs[at])
+        has_ended = (tokens[:, None] == self._end_ids).any(1) | (positions + 1 >= self._limits[places])
+        goes_on = is_going & ~has_ended & (logprobs > -math.inf)
+        self._last_tokens[places] = torch.where(goes_on, tokens, self._last_tokens[places])
+        self._positions[places] = positions + goes_on
+        self._is_going[places] = goes_on

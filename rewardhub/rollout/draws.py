@@ -1,0 +1,63 @@
+"""Drawing tokens, so that each response has a random stream of its own.
+
+Then neither the batch size, the order of work nor the length limit changes a response, and two policies that are alike
+write alike.
+"""
+
+from functools import cache
+
+import torch
+
+from rewardhub.errors import RewardHubError
+
+_WIDEST_CHUNK = 1024
+
+
+def response_seeds(seed: int, count: int) -> list[int]:
+    """Return the seed of each response's stream."""
+    return torch.randint(2**62, [count], generator=torch.Generator().manual_seed(seed)).tolist()
+
+
+def stream(seed: int, length: int) -> torch.Tensor:
+    """Return a response's random numbers, one for each token, from 0 to 1."""
+    return torch.rand(length, dtype=torch.float64, generator=torch.Generator().manual_seed(seed))
+
+
+def draw(logits: torch.Tensor, randoms: torch.Tensor, temperature: float) -> tuple[torch.Tensor, torch.Tensor]:
+    """Return a token for each row of logits, and its log-probability. Temperature 0 is greedy.
+
+    The token is found by inverting the cumulative distribution, in doubles so that the rarest tokens keep their chance.
+    Only the chunks' totals and one chunk are accumulated, since a running sum over a whole vocabulary is slow.
+    """
+    if temperature not in (0, 1):
+        logits = logits.float() / temperature
+    chances = logits.softmax(1, dtype=torch.float32)
+    if temperature:
+        width = _chunk_width(chances.shape[1])
+        chunks = chances.unflatten(1, (-1, width))
+        chunk, share = _inverse(chunks.sum(2), 1 - randoms[:, None])
+        within, _ = _inverse(chunks.gather(1, chunk[:, :, None].expand(-1, 1, width))[:, 0], share)
+        tokens = chunk * width + within
+    else:
+        tokens = logits.argmax(1, keepdim=True)
+    return tokens[:, 0], chances.gather(1, tokens)[:, 0].log()
+
+
+def require_finite(logprobs: torch.Tensor) -> None:
+    """Raise if tokens were drawn from logits that are not numbers."""
+    if not logprobs.isfinite().all():
+        raise RewardHubError("the policy's logits are not finite")
+
+
+def _inverse(masses: torch.Tensor, shares: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor]:
+    """Return the entry in which each row's running sum reaches a share of its total, and the share of that entry."""
+    sums = masses.cumsum(1, dtype=torch.float64)
+    targets = shares * sums[:, -1:]
+    entries = torch.searchsorted(sums, targets).clamp(max=masses.shape[1] - 1)
+    remaining = (sums.gather(1, entries) - targets) / masses.gather(1, entries)
+    return entries, (1 - remaining).clamp(1e-30, 1)
+
+
+@cache
+def _chunk_width(vocabulary: int) -> int:
+    return max(width for width in range(1, _WIDEST_CHUNK + 1) if vocabulary % width == 0)

@@ -1,0 +1,100 @@
+"""Sampling in padded batches with the model's own cache, for architectures that cannot be packed."""
+
+from collections.abc import Collection, Iterator, Sequence
+from typing import Any
+
+import torch
+from transformers import Cache
+
+from rewardhub.errors import InputError
+from rewardhub.models.fast_paths import ROUNDING
+from rewardhub.models.logprobs import pad
+from rewardhub.rollout.draws import draw, require_finite, stream
+from rewardhub.rollout.scheduler import Finished, Request
+
+
+class PaddedDecoder:
+    """Reads each prompt of a batch once. A finished response leaves the batch, but no other takes its place."""
+
+    def __init__(self, model: Any, end_ids: Collection[int]) -> None:
+        self._model, self._end_ids = model, end_ids
+        self._uses_cache = _decodes_exactly(model, uses_cache=True)
+        if not self._uses_cache and not _decodes_exactly(model, uses_cache=False):
+            raise InputError(f"a {model.config.model_type} model reads its padding, so it cannot be sampled in batches")
+
+    def run(self, requests: Sequence[Request], temperature: float, batch_size: int) -> Iterator[Finished]:
+        """Yield each request's response as it ends."""
+        for start in range(0, len(requests), batch_size):
+            for row, tokens, logprobs in self._batch(requests[start : start + batch_size], temperature):
+                yield start + row, tokens, logprobs
+
+    def _batch(self, requests: Sequence[Request], temperature: float) -> Iterator[Finished]:
+        distinct = {prompt: index for index, prompt in enumerate(dict.fromkeys(each.prompt for each in requests))}
+        batch = _Batch(self._model, list(distinct), self._uses_cache)
+        logits = batch.next_logits()
+        logits = logits[batch.keep([distinct[request.prompt] for request in requests])]
+        longest = max(request.limit for request in requests)
+        randoms = torch.stack([stream(request.seed, longest) for request in requests]).to(self._model.device)
+        responses: list[Finished] = [(row, [], []) for row in range(len(requests))]
+        active = list(range(len(requests)))
+        for position in range(longest):
+            tokens, logprobs = draw(logits, randoms[active, position], temperature)
+            require_finite(logprobs)
+            going = []
+            for place, (row, token, logprob) in enumerate(zip(active, tokens.tolist(), logprobs.tolist(), strict=True)):
+                responses[row][1].append(token)
+                responses[row][2].append(logprob)
+                if token in self._end_ids or position + 1 == requests[row].limit:
+                    yield responses[row]
+                else:
+                    going.append(place)
+            if not going:
+                return
+            if len(going) < len(active):
+                tokens, active = tokens[batch.keep(going)], [active[place] for place in going]
+            logits = batch.next_logits(tokens)
+
+
+class _Batch:
+    """Sequences padded on the left. Without a cache, the model reads them whole for every token."""
+
+    def __init__(self, model: Any, prompts: Sequence[Sequence[int]], uses_cache: bool) -> None:
+        self._model, self._uses_cache = model, uses_cache
+        self._ids, self._mask = pad(prompts, "left", model.device)
+        self._caches: dict[str, Cache] = {}  # under the name that the model gives it, which varies
+
+    def next_logits(self, tokens: torch.Tensor | None = None) -> torch.Tensor:
+        if tokens is not None:
+            self._ids = torch.cat([self._ids, tokens[:, None]], 1)
+            self._mask = torch.cat([self._mask, torch.ones_like(tokens[:, None])], 1)
+        new = slice(-1, None) if self._caches else slice(None)
+        outputs = self._model(
+            input_ids=self._ids[:, new],
+            attention_mask=self._mask,
+            position_ids=(self._mask.cumsum(1) - 1).clamp(min=0)[:, new],
+            logits_to_keep=1,
+            use_cache=self._uses_cache,
+            **self._caches,
+        )
+        self._caches = {name: value for name, value in outputs.items() if isinstance(value, Cache)}
+        return outputs.logits[:, -1]
+
+    def keep(self, rows: list[int]) -> torch.Tensor:
+        """Go on with these rows, which may repeat."""
+        index = torch.tensor(rows, device=self._ids.device)
+        self._ids, self._mask = self._ids[index], self._mask[index]
+        for cache in self._caches.values():
+            cache.reorder_cache(index)
+        return index
+
+
+@torch.no_grad()
+def _decodes_exactly(model: Any, uses_cache: bool) -> bool:
+    """Recurrent models may misread padding or a cache, and would be sampled at other probabilities than their own."""
+    expected = model(input_ids=torch.tensor([[3, 4, 5]], device=model.device), use_cache=False).logits[0, -1]
+    batch = _Batch(model, [[7, 6, 5, 4, 3], [3, 4]], uses_cache)
+    batch.next_logits()
+    batch.keep([1, 0, 1])
+    logits = batch.next_logits(torch.tensor([5, 5, 5], device=model.device))[0]
+    gaps = (logits.float().log_softmax(0) - expected.float().log_softmax(0)).abs()
+    return bool(gaps.max() <= 0.02 or gaps.mean() <= ROUNDING[model.dtype] * expected.float().std())

@@ -1,0 +1,130 @@
+"""A batch of problems on its way through sampling and scoring. Groups stay whole on one process."""
+
+import time
+from collections.abc import Iterator, Sequence
+from concurrent.futures import Future, ThreadPoolExecutor
+from contextlib import contextmanager
+from dataclasses import dataclass
+from functools import partial
+from typing import Self
+
+import numpy as np
+from accelerate import Accelerator
+from accelerate.utils import gather_object
+
+from rewardhub.rewards.results import RewardedGroup, Rewards
+from rewardhub.rewards.signal import Signal
+from rewardhub.rollout.policy import PolicyText
+from rewardhub.rollout.sampler import SampledGroups, TrainingSampler
+from rewardhub.rollout.settings import SamplingSettings
+from rewardhub.rollout.trajectory import Trajectory
+from rewardhub.rpc.client import ServerError
+from rewardhub.types import Group
+
+_GROUPS_IN_FLIGHT = 128
+
+
+@dataclass(frozen=True)
+class RewardedBatch:
+    trajectories: list[Trajectory]  # this process's, with their advantages
+    rewards: Rewards  # every process's
+    entropy: float | None  # the mean of minus the sampler's log-probability, over every process's tokens
+
+
+class Batch:
+    """Each group is sent to be scored as soon as it is sampled, and the trainer need not wait for either."""
+
+    def __init__(self, problems: Sequence[Group], signal: Signal, scoring: ThreadPoolExecutor) -> None:
+        self._problems, self._signal, self._scoring = problems, signal, scoring
+        self._groups: dict[int, list[Trajectory]] = {}
+        self._scores: dict[int, Future[RewardedGroup]] = {}
+        self._busy: list[tuple[float, float]] = []  # when each group's scoring began and ended
+        self.sampling: Future[None] | None = None  # if it is being sampled on another thread
+
+    def take(self, sampled: SampledGroups) -> None:
+        """Run the sampler to its end, and start scoring each group that it yields."""
+        for index, group in sampled:
+            self._groups[index], self._scores[index] = group, self._scoring.submit(self._score, index, group)
+
+    def wait_until_sampled(self) -> None:
+        if self.sampling:
+            self.sampling.result()
+
+    def rewarded(self) -> RewardedBatch:
+        """Wait for the rewards of every process."""
+        self.wait_until_sampled()
+        order = range(len(self._problems))
+        with _failing_together():
+            scored = [self._scores[index].result() for index in order]
+        groups = [self._groups[index] for index in order]
+        mine = self._signal.finish(Rewards(scored, _length_of_union(self._busy)), groups)
+        trajectories = [
+            trajectory.with_advantages(advantages)
+            for group, rewarded in zip(groups, mine.groups, strict=True)
+            for trajectory, advantages in zip(group, rewarded.advantages, strict=True)
+        ]
+        parts: list[Rewards] = gather_object([mine])
+        everyones = Rewards([group for part in parts for group in part.groups], max(part.seconds for part in parts))
+        return RewardedBatch(trajectories, everyones, _entropy(trajectories))
+
+    def _score(self, index: int, group: list[Trajectory]) -> RewardedGroup:
+        started = time.monotonic()
+        [rewarded] = self._signal.source.of_trajectories([self._problems[index]], [group]).groups
+        self._busy.append((started, time.monotonic()))
+        return rewarded
+
+
+class Batches:
+    """Starts this process's share of each batch, and owns the threads that work on them."""
+
+    def __init__(self, accelerator: Accelerator, policy: PolicyText, sampler: TrainingSampler, seed: int) -> None:
+        self._accelerator, self._policy, self._sampler, self._seed = accelerator, policy, sampler, seed
+        self._sampling, self._scoring = ThreadPoolExecutor(1), ThreadPoolExecutor(_GROUPS_IN_FLIGHT)
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        for threads in (self._sampling, self._scoring):  # after an error, closing the clients ends the calls in flight
+            threads.shutdown(wait=False, cancel_futures=True)
+
+    def start(self, step: int, problems: Sequence[Group], sampling: SamplingSettings, signal: Signal) -> Batch:
+        """Sample the problems, in the background if the sampler has devices of its own, and start scoring them."""
+        process = self._accelerator.process_index
+        mine = problems[process :: self._accelerator.num_processes]
+        # Seeded anew each time, so that neither an evaluation nor a restart shifts the samples after it.
+        seed = int(np.random.SeedSequence([self._seed, step, process]).generate_state(1)[0])
+        prompts = [self._policy.prompt_ids(problem.problem) for problem in mine]
+        sampled = signal.trajectories(mine, partial(self._sampler.sample_groups, prompts, sampling, seed))
+        batch = Batch(mine, signal, self._scoring)
+        if self._sampler.samples_during_updates:
+            batch.sampling = self._sampling.submit(batch.take, sampled)
+        else:
+            batch.take(sampled)
+        return batch
+
+
+def _entropy(mine: Sequence[Trajectory]) -> float | None:
+    """Estimate the policy's entropy per token, without bias and at no cost, from the tokens that it sampled."""
+    logprobs = [np.array(each.logprobs)[each.loss_mask] for each in mine if each.logprobs]
+    total, count = np.sum(gather_object([(sum(map(np.sum, logprobs)), sum(map(len, logprobs)))]), axis=0)
+    return float(-total / count) if count else None
+
+
+def _length_of_union(intervals: Sequence[tuple[float, float]]) -> float:
+    length = latest = 0.0
+    for start, end in sorted(intervals):
+        length, latest = length + max(end - max(start, latest), 0), max(latest, end)
+    return length
+
+
+@contextmanager
+def _failing_together() -> Iterator[None]:
+    """If the server fails one process, have all raise its error, so that they can still save the run together."""
+    mine = None
+    try:
+        yield
+    except ServerError as error:
+        mine = error
+    for failure in filter(None, gather_object([mine])):
+        raise failure

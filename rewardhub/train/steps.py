@@ -1,0 +1,118 @@
+"""The steps of GRPO: sample, wait for the rewards, update, and hand the weights to the sampler.
+
+With `train.max_staleness = 1`, sampling runs one batch ahead, and the wait for rewards is hidden behind other work:
+
+    trainer   sample 1 | sample 2 | learn 1 | sample 3 | learn 2 | sample 4 | learn 3
+    scorer             | score 1  | score 2            | score 3            | score 4
+
+The sampler always uses the latest weights, so that order needs no second copy of them.
+"""
+
+import time
+from collections import Counter, deque
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from dataclasses import dataclass
+from itertools import islice
+
+from rewardhub.rewards.failures import excess_of_failures, stop_if_failing
+from rewardhub.rewards.results import Rewards
+from rewardhub.rewards.signal import Signal
+from rewardhub.rollout.sampler import TrainingSampler
+from rewardhub.train.batches import Batch, Batches
+from rewardhub.train.learner import Learner
+from rewardhub.train.problems import shuffled_forever
+from rewardhub.train.recipe import Recipe
+from rewardhub.train.watch import repetition_rate
+from rewardhub.types import Group
+
+_STEPS_WATCHED = 3  # for failures
+
+
+@dataclass(frozen=True)
+class Step:
+    """A finished step."""
+
+    number: int
+    rewards: Rewards
+    metrics: dict[str, float]
+
+
+class Steps:
+    """Takes the steps that follow the first `done`, over a sampler, a signal and a learner."""
+
+    def __init__(
+        self,
+        recipe: Recipe,
+        problems: Sequence[Group],
+        batches: Batches,
+        sampler: TrainingSampler,
+        signal: Signal,
+        learner: Learner,
+        done: int = 0,
+    ) -> None:
+        self._recipe, self._batches, self._sampler = recipe, batches, sampler
+        self._signal, self._learner, self.done = signal, learner, done
+        self._problems = islice(shuffled_forever(problems, recipe.seed), done * recipe.sampling.problems, None)
+        self._started: deque[Batch] = deque()  # and not yet learnt from
+        self._recent: deque[Rewards] = deque(maxlen=_STEPS_WATCHED)
+        sampler.follow(learner, done)  # a server may hold an earlier run's weights
+
+    @property
+    def rewards_are_sound(self) -> bool:
+        """Whether the scorer and the verifier did their part in the last step."""
+        return not excess_of_failures(list(self._recent)[-1:], self._recipe.reward.max_failure_rate)
+
+    def take(self) -> Step:
+        """Take the next step."""
+        settings, number, clock = self._recipe.train, self.done + 1, _Clock()
+        with clock.timing("sample_seconds"):
+            self._sample_ahead(until=min(number + settings.max_staleness, settings.steps))
+            self._started[0].wait_until_sampled()
+        with clock.timing("reward_wait_seconds"):
+            batch = self._started.popleft().rewarded()
+        self._recent.append(batch.rewards)
+        if len(self._recent) == _STEPS_WATCHED or number == settings.steps:
+            stop_if_failing(self._recent, self._recipe.reward.max_failure_rate)
+
+        rate = settings.rate_at(number)
+        with clock.timing("update_seconds"):
+            self._sampler.make_room()
+            measures = self._learner.learn(batch.trajectories, rate)
+        staleness = max((self.done - each.policy_version for each in batch.trajectories if each.logprobs), default=0)
+        if not staleness:  # an older policy's gap also holds what it has learnt since
+            self._sampler.check_gap(measures.get("sampler_gap", 0.0), f"in step {number}")
+        with clock.timing("sample_seconds"):
+            for ahead in self._started:  # so that one version of the policy writes each batch
+                ahead.wait_until_sampled()
+        measures |= self._sampler.follow(self._learner, number)
+        self.done = number
+
+        responses = [ids for group in batch.rewards.groups for ids in group.token_ids]
+        metrics = {"step": number, **batch.rewards.metrics, "repetition_rate": repetition_rate(responses)}
+        if batch.entropy is not None:
+            metrics["entropy"] = batch.entropy
+        metrics |= {**measures, "learning_rate": rate * settings.learning_rate, "staleness": staleness}
+        return Step(number, batch.rewards, metrics | {"generated_tokens": sum(map(len, responses))} | clock.read())
+
+    def _sample_ahead(self, until: int) -> None:
+        sampling = self._recipe.sampling
+        for step in range(self.done + len(self._started) + 1, until + 1):
+            problems = list(islice(self._problems, sampling.problems))
+            self._started.append(self._batches.start(step, problems, sampling, self._signal))
+
+
+class _Clock:
+    """Adds up where a step's time goes."""
+
+    def __init__(self) -> None:
+        self._started, self._parts = time.monotonic(), Counter[str]()
+
+    @contextmanager
+    def timing(self, part: str) -> Iterator[None]:
+        started = time.monotonic()
+        yield
+        self._parts.update({part: time.monotonic() - started})
+
+    def read(self) -> dict[str, float]:
+        return {**self._parts, "seconds": time.monotonic() - self._started}
