@@ -15,19 +15,28 @@ from benchmarks.consistency import consistency
 from benchmarks.credit import credit
 from benchmarks.faults import faults
 from benchmarks.grpo_step import grpo_step
-from benchmarks.prm_scoring import against_transformers, against_vllm
+from benchmarks.prm_scoring import against_transformers, against_vllm, matrix_rate
 from benchmarks.prm_training import prm_training
+from benchmarks.sampling import against_generate_batch, sampling
 from benchmarks.scale import scale
 from benchmarks.service import service_cost
 from benchmarks.soak import soak
+from benchmarks.staleness import staleness
+from benchmarks.update import update, update_with_kl
 from benchmarks.workload import SHAPES, Workload
 from rewardhub.models.loading import best_device
 
 JOBS = {
     "prm-scoring": against_transformers,
+    "prm-rate": matrix_rate,
     "prm-vllm": against_vllm,
     "prm-training": prm_training,
     "consistency": consistency,
+    "sampling": sampling,
+    "generate-batch": against_generate_batch,
+    "update": update,
+    "update-kl": update_with_kl,
+    "staleness": staleness,
     "grpo-step": grpo_step,
     "service": service_cost,
     "credit": credit,
@@ -46,6 +55,8 @@ def main(words: list[str] | None = None) -> None:
     parser.add_argument("--size", type=int, default=16, help="scales the work of a round")
     parser.add_argument("--rounds", type=int, default=5, help="after one to warm up")
     parser.add_argument("--minutes", type=float, default=10, help="of the soak")
+    parser.add_argument("--compile", action="store_true", help="compile the layers of the policy and of the PRM")
+    parser.add_argument("--release", type=Path, help="a checkout of release 0.1.0, for sampling and grpo-step")
     options, device = parser.parse_args(words), best_device()
     if unknown := set(options.jobs) - JOBS.keys():
         parser.error(f"no job is called {unknown.pop()}")
@@ -68,12 +79,14 @@ def main(words: list[str] | None = None) -> None:
             options.rounds,
             Path(folder),
             options.minutes,
+            options.release,
+            options.compile,
         )
         for job in options.jobs or JOBS:
             if job == "prm-vllm" and vllm.COMMAND not in os.environ:
                 print(f"\nSkipped {job}: {vllm.COMMAND} does not hold a command that starts vLLM.")
-            elif job in ("prm-training", "grpo-step") and options.model == "7B":
-                print(f"\nSkipped {job}: training two 7B models at 16 bytes a parameter takes more than one device.")
+            elif job in ("prm-training", "grpo-step", "update", "update-kl", "staleness") and options.model == "7B":
+                print(f"\nSkipped {job}: training a 7B model at 18 bytes a parameter takes more than one device.")
             else:
                 JOBS[job](workload)
                 AcceleratorState._reset_state(reset_partial_state=True)  # TRL leaves its precision there

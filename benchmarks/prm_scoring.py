@@ -1,5 +1,6 @@
 """The PRM over gRPC, against the ways in which transformers is commonly used, and against vLLM's pooling server."""
 
+import random
 from collections.abc import Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
@@ -14,7 +15,8 @@ from transformers import AutoModelForTokenClassification
 from benchmarks.race import Contender
 from benchmarks.vllm import vllm_server
 from benchmarks.workload import Workload, flops_a_token
-from rewardhub import Client, Group
+from rewardhub import Client, Group, Rollout
+from rewardhub.lab.task import Problem
 from rewardhub.models.logprobs import pad
 from rewardhub.models.packing import TokenPath, token_count
 from rewardhub.models.prm.model import Prm
@@ -49,6 +51,23 @@ def against_transformers(workload: Workload) -> None:
         workload.race.run(title, "rollouts a second", contenders, TOLERANCE[workload.dtype])
 
 
+def matrix_rate(workload: Workload) -> None:
+    """Score rollouts of realistic lengths, in steps of about 40 tokens, to see how much of the time is matrix work."""
+    rng, prm = random.Random(0), Prm.load(workload.prm, workload.dtype)
+    step_tokens = token_count(prm.encode([("", [" ".join(Problem.draw(rng).solution()[:6])])])[0])
+
+    def rollout(length: int) -> Rollout:
+        return Rollout(steps=[" ".join(Problem.draw(rng).solution()[:6]) for _ in range(max(length // step_tokens, 1))])
+
+    rollouts = list(map(rollout, workload.lengths(2 * workload.size * 12)))
+    groups = [Group(Problem.draw(rng).text, rollouts[start : start + 12]) for start in range(0, len(rollouts), 12)]
+    with serving_prm(workload) as hub:
+        title = (
+            f"PRM scoring, {len(groups)} groups of 12, {workload.dtype}, {'' if workload.compiles else 'not '}compiled"
+        )
+        workload.race.run(title, "rollouts a second", [_over_grpc(hub, prm, groups)], tolerance=0)
+
+
 def against_vllm(workload: Workload) -> None:
     prm = Prm.load(workload.prm)
     flags = "--runner", "pooling", "--pooler-config", '{"task": "token_classify"}', "--dtype", workload.dtype
@@ -66,7 +85,10 @@ def against_vllm(workload: Workload) -> None:
 
 
 def prm_config(workload: Workload) -> ServerConfig:
-    return ServerConfig(dtype=workload.dtype, scorers={"prm": {"model": workload.prm, "device": workload.device}})
+    return ServerConfig(
+        dtype=workload.dtype,
+        scorers={"prm": {"model": workload.prm, "device": workload.device, "compile": workload.compiles}},
+    )
 
 
 @contextmanager

@@ -1,5 +1,6 @@
 """The models and texts of a benchmark: real ones, or made on the spot where nothing can be downloaded."""
 
+import math
 import random
 from dataclasses import dataclass, replace
 from functools import cached_property
@@ -38,6 +39,8 @@ class Workload:
     rounds: int
     folder: Path  # for the models made here
     minutes: float = 10  # of the soak
+    release: Path | None = None  # a checkout of release 0.1.0, to run beside this code
+    compiles: bool = False
 
     @cached_property
     def tiny(self) -> "Workload":
@@ -83,6 +86,26 @@ class Workload:
 
         problems = (Problem.draw(rng) for _ in range(count))
         return [Group(p.text, [rollout(p) for _ in range(8)], answer=str(p.answer)) for p in problems]
+
+    @property
+    def scale(self) -> float:
+        """How long rollouts are here, as a share of their length on a GPU."""
+        return 1 if self.device == "cuda" and self.model != "tiny" else 1 / 25
+
+    @property
+    def max_tokens(self) -> int:
+        return round(4096 * self.scale)
+
+    def lengths(self, count: int) -> list[int]:
+        """Response lengths as in real runs: log-normal with a median of 1,000 tokens, cut at 4,096, and then scaled."""
+        rng = random.Random(0)
+        drawn = (rng.lognormvariate(math.log(1000 * self.scale), 0.7) for _ in range(count))
+        return [max(2, min(round(length), self.max_tokens)) for length in drawn]
+
+    def prompts(self, count: int) -> list[list[int]]:
+        """Random ids, 150 for each prompt on a GPU."""
+        rng = random.Random(1)
+        return [rng.choices(range(2, 40), k=round(150 * self.scale)) for _ in range(count)]
 
     def name_of(self, source: str) -> str:
         return source if self.data else "the built-in task" + (", lengthened" if source == "MATH" else "")

@@ -31,7 +31,14 @@ def test_every_shipped_config_is_valid(name):
         assert validate(Recipe, tables, name).reward.scorer in served
 
 
-@pytest.mark.parametrize("names", [["grpo", "cliff", "prm"], ["cpu/grpo", "cpu/cliff", "cpu/prm", "cpu/consistency"]])
+@pytest.mark.parametrize(
+    "names",
+    [
+        ["grpo", "cliff", "prm"],
+        ["one-gpu/grpo", "one-gpu/cliff", "one-gpu/prm"],
+        ["cpu/grpo", "cpu/cliff", "cpu/prm", "cpu/consistency"],
+    ],
+)
 def test_recipes_that_are_compared_differ_only_in_their_reward(names):
     first, *others = (read_config(ROOT / f"trainers/{name}.toml") | {"reward": None} for name in names)
     assert others == [first] * len(others)

@@ -1,5 +1,6 @@
 """What only a CUDA device can show. `make test-gpu` runs these, with no download."""
 
+import gc
 import json
 import os
 import random
@@ -10,7 +11,7 @@ from pathlib import Path
 import numpy as np
 import pytest
 import torch
-from helpers import ROOT, configured, group, rows_of, tiny_lm, weights
+from helpers import ROOT, configured, group, keeping_gradients, rows_of, tiny_lm, weights
 from transformers import AutoModelForCausalLM, AutoModelForTokenClassification
 
 from benchmarks.commands import free_port
@@ -19,10 +20,14 @@ from rewardhub import Rollout
 from rewardhub.lab.task import Problem
 from rewardhub.models.logprobs import Logprobs
 from rewardhub.models.prm.model import Prm
+from rewardhub.models.shape import Shape
+from rewardhub.rollout.builtin import SharedSampler
+from rewardhub.rollout.settings import SamplingSettings
 from rewardhub.rollout.trajectory import Trajectory
 from rewardhub.train.learner import Learner
+from rewardhub.train.memory import Hardware, Planner
 from rewardhub.train.processes import start_accelerator
-from rewardhub.train.recipe import TrainSettings
+from rewardhub.train.recipe import Recipe, TrainSettings
 
 pytestmark = pytest.mark.skipif(not torch.cuda.is_available(), reason="there is no CUDA device")
 GB = 1e9
@@ -42,27 +47,64 @@ def long_group():
 
 
 def memory_used(work):
+    gc.collect()
     torch.cuda.reset_peak_memory_stats()
     before = torch.cuda.memory_allocated()
     return work(), torch.cuda.max_memory_allocated() - before
 
 
-@pytest.mark.parametrize("architecture", ["llama", "qwen3", "gemma2"])
-@pytest.mark.parametrize(("dtype", "tolerance"), [("float32", 0.001), ("bfloat16", 0.1)])
+FAMILIES = ["llama", "qwen3", "qwen3_moe", "gemma3_text", "olmo3", "gpt_oss"]
+
+
+def wide_enough(architecture):
+    """With heads and experts as wide as CUDA's kernels need."""
+    return tiny_lm(architecture, initializer_range=0.05, hidden_size=64, head_dim=16)
+
+
+def learner_of(model, **settings):
+    return Learner(start_accelerator(), model, TrainSettings(**{"steps": 1, "max_grad_norm": 1e9} | settings), 0.7)
+
+
+@pytest.mark.parametrize("architecture", [*FAMILIES, "qwen3_5_text"])
+@pytest.mark.parametrize(("dtype", "tolerance"), [("float32", 0.002), ("bfloat16", 0.1)])
 def test_log_probabilities_and_gradients_equal_the_cpus(architecture, dtype, tolerance):
-    rng, settings = random.Random(0), TrainSettings(steps=1, dtype=dtype)
+    assert_equal_to_the_cpus(architecture, tolerance, dtype=dtype, gradient_checkpointing=True)
+
+
+def test_compiled_layers_give_the_cpus_gradients():
+    assert_equal_to_the_cpus("qwen3", 0.1, dtype="bfloat16", compile=True, gradient_checkpointing=True)
+
+
+def assert_equal_to_the_cpus(architecture, tolerance, **settings):
+    rng = random.Random(0)
     prompt = rng.choices(range(40), k=70)
-    samples = [Trajectory(prompt, rng.choices(range(40), k=k)) for k in (1, 9, 50, 400, 1500)]  # both kinds of block
-    results = []
-    for device in map(torch.device, ("cpu", "cuda")):
-        model = Logprobs(tiny_lm(architecture, initializer_range=0.05)).to(device)
-        model.recompute_layers()
-        with settings.autocast(device):
-            values = model(samples, 0.7)
-        values.mean().backward()
-        results.append([values.cpu(), torch.cat([p.grad.flatten() for p in model.parameters()]).cpu()])
-    for expected, computed in zip(*results, strict=True):
-        assert (computed - expected).norm() < tolerance * expected.norm()
+    batch = [Trajectory(prompt, rng.choices(range(40), k=k), advantages=np.ones(k)) for k in (1, 9, 50, 400, 1500)]
+    plain = Logprobs(wide_enough(architecture))
+    (expected := plain(batch, 0.7)).mean().neg().backward()
+    learner = learner_of(wide_enough(architecture), **settings)
+    assert set(learner.fast_paths.fallbacks) == (set() if architecture in FAMILIES else {"packing"})
+    computed = torch.cat(learner.logprobs(batch, 0.7)).cpu()
+    assert (computed - expected).norm() < tolerance * (expected - expected.mean()).norm()
+    with keeping_gradients():
+        learner.learn(batch)
+    masters = learner.optimizer._masters.values()
+    ours, theirs = (torch.cat([w.grad.flatten().cpu() for w in each]) for each in (masters, plain.parameters()))
+    assert (ours - theirs).norm() < tolerance * theirs.norm()
+
+
+@pytest.mark.parametrize("architecture", FAMILIES)
+@pytest.mark.parametrize("settings", [{}, {"lora_rank": 2}])
+def test_rollouts_from_cuda_graphs_have_the_trainers_log_probabilities(architecture, settings):
+    learner = learner_of(wide_enough(architecture), learning_rate=0.01, **settings)
+    sampler = SharedSampler(learner, [2], learner.fast_paths)
+    assert not learner.fast_paths.fallbacks
+    sampling = SamplingSettings(problems=1, group_size=12, max_tokens=300, temperature=0.7, batch_size=20)
+    for _ in range(2):  # the second time, with other weights
+        batch = [each for group in sampler.sample([[5], [6, 7, 8] * 20, [9, 3]], sampling) for each in group]
+        assert all((2 in each.response) == (each.response[-1] == 2) != each.truncated for each in batch)
+        expected = torch.cat(learner.logprobs(batch, 0.7)).cpu()
+        assert (torch.tensor([p for each in batch for p in each.logprobs]) - expected).abs().mean() < 0.02
+        learner.learn([each.with_advantages(np.ones(len(each.response))) for each in batch])
 
 
 @pytest.mark.parametrize("shape", ["1.5B", "7B"])
@@ -90,14 +132,23 @@ def test_a_pass_that_really_runs_out_of_memory_is_halved(large, caplog):
     assert None not in [result.score for result in results]
 
 
-def test_an_update_on_long_rollouts_holds_little_beside_the_models_state(large):
-    model, rng = AutoModelForCausalLM.from_pretrained(large["1.5B"].language_model, dtype="float32"), random.Random(0)
-    settings = TrainSettings(steps=1, dtype="bfloat16", gradient_checkpointing=True, micro_batch_size=4)
-    samples = [Trajectory([3] * 100, rng.choices(range(40), k=4096)) for _ in range(4)]
-    learner = Learner(start_accelerator(), model.eval(), settings, 1.0)
-    measures, used = memory_used(lambda: learner.learn(samples, [np.full(4096, a) for a in (1, -1, 1, -1)]))
-    assert measures["grad_norm"] > 0
-    assert used < 12 * model.num_parameters() + 8 * GB  # the batch's logits alone would take 10 GB
+def test_an_update_on_long_rollouts_takes_the_memory_that_the_plan_says(large):
+    name, rng = large["1.5B"].language_model, random.Random(0)
+    sampling = {"problems": 1, "group_size": 4, "max_tokens": 4000}
+    tables = {"policy": {"model": name}, "data": {"train": ""}, "reward": {"scorer": "math"}, "sampling": sampling}
+    recipe = Recipe(**tables, train={"steps": 2, "kl": 0.01})
+    batch = [Trajectory([3] * 100, rng.choices(range(40), k=4000), advantages=np.full(4000, a)) for a in (1, -1, 1, -1)]
+
+    def two_steps():
+        learner = Learner(
+            start_accelerator(), AutoModelForCausalLM.from_pretrained(name, dtype="float32"), recipe.train, 1
+        )
+        return [learner.learn(batch)["grad_norm"] for _ in range(2)]
+
+    norms, used = memory_used(two_steps)
+    plan = Planner(Shape.of(name), None, 100).plan(recipe, Hardware("cuda", 1, 80 * GB, 0))
+    assert min(norms) > 0
+    assert plan.update_peak == pytest.approx(used, rel=0.15)
 
 
 @pytest.mark.parametrize("stage", [2, 3])
@@ -112,7 +163,7 @@ def test_deepspeed_makes_the_same_update(cli, tmp_path, lab_policy, lab_problems
     """)
     cli(*(command := ["train", tmp_path / "recipe.toml", "--out"]), tmp_path / "plain")
     tools, config = Path(sys.executable).parent, ROOT / f"trainers/deepspeed/zero{stage}.yaml"
-    launch = [tools / "accelerate", "launch", f"--config_file={config}", "--num_processes=1"]
+    launch = [sys.executable, "-m", "accelerate.commands.launch", f"--config_file={config}", "--num_processes=1"]
     launch += [f"--main_process_port={free_port()}", "-m", "rewardhub", *command, tmp_path / "sharded"]
     subprocess.run(launch, check=True, timeout=300, env=os.environ | {"PATH": f"{tools}:{os.environ['PATH']}"})
     [plain], [sharded] = (rows_of(tmp_path / name / "metrics.jsonl") for name in ("plain", "sharded"))
@@ -122,7 +173,7 @@ def test_deepspeed_makes_the_same_update(cli, tmp_path, lab_policy, lab_problems
 
 
 def test_the_demo_learns_in_bfloat16(cli, tmp_path):
-    settings = "seeds=[0]", "train.steps=20", "eval.every=0", "train.dtype=bfloat16"
+    settings = "seeds=[0]", "train.steps=20", "eval.every=0"
     cli("demo", "--out", tmp_path, *(f"--set={setting}" for setting in settings))
     arms = json.loads((tmp_path / "report.json").read_text())["arms"]
     for name in ("grpo", "cliff"):

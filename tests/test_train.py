@@ -1,5 +1,7 @@
+import asyncio
 import json
 import random
+import re
 import shutil
 import threading
 from concurrent.futures import ThreadPoolExecutor
@@ -16,12 +18,13 @@ from transformers import GenerationConfig
 from rewardhub import Group, RewardSource, Scalar
 from rewardhub.errors import InputError, RewardHubError
 from rewardhub.lab.task import Problem
+from rewardhub.models.logprobs import Logprobs
 from rewardhub.rewards.signal import Signal
 from rewardhub.rollout.policy import Policy
 from rewardhub.rollout.settings import PolicySettings, SamplingSettings
 from rewardhub.rollout.trajectory import Trajectory
 from rewardhub.scorers.base import Scorer
-from rewardhub.server.config import Limits, ServerConfig
+from rewardhub.server.config import Limits, LoadedScorers, ServerConfig
 from rewardhub.server.run import background_server
 from rewardhub.train.batches import Batch
 from rewardhub.types import GroupResults, Kind, ScorerInfo
@@ -216,6 +219,79 @@ def test_a_resumed_run_is_the_undisturbed_one(train, settings):
     with pytest.raises(InputError, match="learning_rate was"):
         train(*settings, "train.learning_rate=0.1", resume=True)
     assert {path: path.stat().st_mtime_ns for path in resumed.rglob("*")} == written
+
+
+def logged_problems(run):
+    rows = rows_of(run / "rollouts.jsonl")
+    return sorted((row["step"], row["problem"]) for row in rows)
+
+
+def test_a_stale_run_learns_from_the_same_problems_with_importance_weights(train):
+    settings = "train.steps=4", "train.logged_groups=2", "eval.every=2"
+    fresh, stale = train(*settings, out="fresh"), train(*settings, "train.max_staleness=1", out="stale")
+    assert logged_problems(stale) == logged_problems(fresh)
+    [first, *later], [fresh_first, *fresh_later] = (rows_of(run / "metrics.jsonl") for run in (stale, fresh))
+    assert [row["staleness"] for row in (first, *later, *fresh_later)] == [0, 1, 1, 1, 0, 0, 0]
+    assert first["grad_norm"] == approx(fresh_first["grad_norm"], rel=1e-3)
+    assert first["sampler_gap"] < 1e-4 < 1e-2 < min(row["sampler_gap"] for row in later)
+    assert [row["step"] for row in rows_of(stale / "eval.jsonl")] == [0, 2, 4]
+    for row in later:
+        assert 0 < row["sample_seconds"] + row["reward_wait_seconds"] + row["update_seconds"] <= row["seconds"]
+
+
+def test_the_next_batch_is_sampled_while_this_one_is_being_scored(train):
+    seen, second_batch_came = [], threading.Event()
+
+    class Slow(Scorer):
+        info = ScorerInfo(Kind.SCALAR)
+
+        async def score(self, group):
+            seen.append(group.problem)
+            if len(seen) == 4:
+                second_batch_came.set()
+            assert await asyncio.to_thread(second_batch_came.wait, 60)
+            return GroupResults([Scalar(len(rollout.response)) for rollout in group.rollouts])
+
+    with background_server(LoadedScorers({"slow": Slow()})) as address:
+        source = f'reward={{scorer = "slow", verifier = "none", server = "{address}"}}'
+        run = train(source, "train.max_staleness=1", "eval.problems=0")
+    assert [row["scorer_failure_rate"] for row in rows_of(run / "metrics.jsonl")] == [0, 0]
+    assert len(seen) == 4  # nothing is sampled beyond the last step
+
+
+def test_a_resumed_stale_run_skips_no_problem_and_repeats_no_update(train):
+    settings = "train.steps=5", "train.save_every=2", "train.max_staleness=1", "train.logged_groups=2"
+    whole = train(*settings, out="whole")
+    with pytest.raises(Interrupted), interrupted_at(3):
+        train(*settings)
+    resumed = train(*settings, resume=True)
+    assert logged_problems(resumed) == logged_problems(whole)
+    rows = rows_of(resumed / "metrics.jsonl")
+    assert [(row["step"], row["staleness"]) for row in rows] == [(1, 0), (2, 1), (3, 0), (4, 1), (5, 1)]
+
+
+def test_a_step_logs_its_entropy_and_rate_in_a_readable_line(train, lab_policy, caplog):
+    caplog.set_level("INFO", "rewardhub")
+    run, policy = train("train.warmup_steps=2"), Policy(PolicySettings(model=lab_policy, prompt="{problem}\n"))
+    first, second = rows_of(run / "metrics.jsonl")
+    sampled = [
+        Trajectory(policy.prompt_ids(row["problem"]), rollout["token_ids"])
+        for row in rows_of(run / "rollouts.jsonl")
+        if row["step"] == 1
+        for rollout in row["rollouts"]
+    ]
+    assert first["entropy"] == approx(-Logprobs(policy.model)(sampled, 1.0).mean().item(), rel=1e-4)
+    assert (first["learning_rate"], second["learning_rate"]) == (5e-4, 1e-3)
+    assert re.search(r"step 1/2: accuracy [\d.]+%, .* s: sample [\d.]+, .* \| 0:\d\d:\d\d left", caplog.text)
+
+
+def test_a_fast_path_that_is_not_taken_is_recorded(train, monkeypatch):
+    with pytest.raises(Interrupted), interrupted_at(2):
+        train("train.save_every=1", out="whole")
+    monkeypatch.setattr("rewardhub.rollout.decoder.Decoder.prefill", lambda *_: 1 / 0)
+    for run in (train(), train("train.save_every=1", out="whole", resume=True)):
+        fallbacks = json.loads((run / "run.json").read_text())["fallbacks"]
+        assert fallbacks == {"continuous batching": "ZeroDivisionError: division by zero"}
 
 
 def test_a_spending_cap_saves_the_run_and_resuming_changes_nothing(train, endpoint, tmp_path):

@@ -3,7 +3,7 @@
 import json
 import os
 from pathlib import Path
-from typing import Annotated, Any
+from typing import Annotated
 
 from typer import Argument, Option
 
@@ -79,7 +79,8 @@ def train_prm(
 
     flags = options.given(data=data or None, base=base, test=test, eval=evaluated, dtype=dtype)
     tables = read_config(config, overrides or ()) | flags
-    _print_once(run.train_prm(validate(PrmRecipe, tables, config or "the options"), out, resume))
+    summary = run.train_prm(validate(PrmRecipe, tables, config or "the options"), out, resume)
+    _print_once(json.dumps(summary, indent=2))
 
 
 def train(
@@ -87,16 +88,25 @@ def train(
     out: options.Out,
     overrides: options.Overrides = None,
     resume: options.Resume = False,
+    dry_run: Annotated[
+        bool,
+        Option("--dry-run", help="Check everything and print the memory plan. Loads no weights and writes nothing."),
+    ] = False,
 ) -> None:
     """Run GRPO, and print the held-out evaluations as JSON."""
     from rewardhub.plumbing.config import read_config, validate
     from rewardhub.train import grpo
+    from rewardhub.train.dry_run import dry_run as check_and_plan
     from rewardhub.train.recipe import Recipe
 
     settings = validate(Recipe, read_config(recipe, overrides or ()), recipe)
-    _print_once({"evaluations": grpo.train(settings, out, resume)})
+    if dry_run:
+        check_and_plan(settings, out, resume, _print_once)
+    else:
+        _print_once(json.dumps({"evaluations": grpo.train(settings, out, resume)}, indent=2))
 
 
-def _print_once(summary: dict[str, Any]) -> None:
+def _print_once(text: str) -> None:
+    """Print in the first process of a launch only."""
     if os.environ.get("RANK", "0") == "0":
-        print(json.dumps(summary, indent=2))
+        print(text)

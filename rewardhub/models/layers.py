@@ -1,6 +1,6 @@
 """Changing how a model's layers run: recomputed in the backward pass, or compiled."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from functools import partial
 from typing import Any
 
@@ -32,23 +32,25 @@ def recompute_layers(model: Any, **checkpoint_options: Any) -> None:
         layer.forward = partial(recomputed, layer.forward, **checkpoint_options)
 
 
-def compile_checked(
-    modules: list[torch.nn.Module], probe: Callable[[], torch.Tensor], dtype: torch.dtype, fast_paths: FastPaths
+def compile_layers(
+    model: Any, probe: Callable[[], torch.Tensor], fast_paths: FastPaths, also: Sequence[Any] = ()
 ) -> None:
-    """Compile the modules for inputs of any length, and undo that unless `probe` still gives the same rows.
+    """Compile the model's layers for inputs of any length, and undo that unless `probe` still gives the same rows.
 
-    Layers of one class share their compiled code, so the cost is that of one layer.
+    Layers of one class share their compiled code, so the cost is that of one layer. `also` holds further objects whose
+    `forward` is to be compiled.
     """
-    plain = [module.forward for module in modules]
+    parts = [*layers_of(model), *also]
+    plain = [part.forward for part in parts]
 
     def compile_and_compare() -> None:
-        if any(is_sharded(weight) for module in modules for weight in module.parameters()):
+        if any(map(is_sharded, model.parameters())):
             raise Disagreement("ZeRO 3 gathers weights in the middle of a layer")
         expected = probe()
-        for module in modules:
-            module.forward = torch.compile(module.forward, dynamic=True)
-        require_close(probe(), expected, ROUNDING[dtype], "the outputs")
+        for part in parts:
+            part.forward = torch.compile(part.forward, dynamic=True)
+        require_close(probe(), expected, ROUNDING[model.dtype], "the outputs")
 
     if not fast_paths.allows("compiled layers", compile_and_compare):
-        for module, forward in zip(modules, plain, strict=True):
-            module.forward = forward
+        for part, forward in zip(parts, plain, strict=True):
+            part.forward = forward

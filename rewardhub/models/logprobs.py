@@ -11,7 +11,7 @@ from torch.nn.functional import cross_entropy, linear
 
 from rewardhub.models.attention import laid_out, sent
 from rewardhub.models.fast_paths import PROBE_PATHS, Disagreement, FastPaths, long_probe_paths, require_close
-from rewardhub.models.layers import compile_checked, layers_of, recompute_layers, recomputed
+from rewardhub.models.layers import compile_layers, recompute_layers, recomputed
 from rewardhub.models.packing import pack_paths
 from rewardhub.models.tree import passes
 
@@ -60,7 +60,7 @@ class Logprobs(torch.nn.Module):
         self._uses_flash = self.packs and fast_paths.allows_flash(self.model.device, self.model.dtype)
         if compiles:
             head = [self.head.chunk] if self.head else []
-            compile_checked([*layers_of(self.model), *head], self._probed, self.model.dtype, fast_paths)
+            compile_layers(self.model, self._probed, fast_paths, also=head)
 
     def recompute_layers(self) -> None:
         """Turn gradient checkpointing on. Call this after `speed_up`."""
@@ -161,14 +161,13 @@ class _Head(torch.nn.Module):
         return torch.cat([recomputed(self._of_chunk, *chunk, temperature) for chunk in chunks])
 
     def _of_chunk(self, states: torch.Tensor, tokens: torch.Tensor | None, temperature: float) -> torch.Tensor:
-        return self.chunk(linear(states, self.weight, self.bias), tokens, temperature)
+        return self.chunk.forward(linear(states, self.weight, self.bias), tokens, temperature)
 
 
-class _Chunk(torch.nn.Module):
-    """What follows the output layer's matrix product. It is a module so that it can be compiled with the layers."""
+class _Chunk:
+    """What follows the output layer's matrix product. It is no module, since ZeRO 3 counts the calls of those."""
 
     def __init__(self, config: Any) -> None:
-        super().__init__()
         self._scale = (getattr(config, "logit_scale", None) or 1) / (getattr(config, "logits_scaling", None) or 1)
         self._cap = getattr(config, "final_logit_softcapping", None)
 

@@ -14,12 +14,20 @@ from transformers.pytorch_utils import Conv1D
 _ADAPTER = "default"
 
 
-def add_lora(model: Any, rank: int, heads: Sequence[str] = ()) -> None:
-    """Adapt every linear layer but the output's, in place. Nothing else is trained but the children in `heads`."""
+def adapted_layers(model: Any, heads: Sequence[str] = ()) -> dict[str, Any]:
+    """Return the layers that get adapters, by name: every linear one but the output's and the children in `heads`."""
     # Not peft's "all-linear", which also wraps fused experts, in a form that `merged` does not know.
     outputs = [model.get_output_embeddings(), *map(model.get_submodule, heads)]
-    linear = [n for n, m in model.named_modules() if isinstance(m, torch.nn.Linear | Conv1D) and m not in outputs]
-    inject_adapter_in_model(LoraConfig(r=rank, lora_alpha=2 * rank, target_modules=linear), model)
+    linear = ((name, layer) for name, layer in model.named_modules() if isinstance(layer, torch.nn.Linear | Conv1D))
+    return {name: layer for name, layer in linear if layer not in outputs}
+
+
+def add_lora(model: Any, rank: int, heads: Sequence[str] = ()) -> None:
+    """Add the adapters in place. Nothing else is trained but the children named in `heads`."""
+    layers = adapted_layers(model, heads)
+    is_transposed = any(isinstance(layer, Conv1D) for layer in layers.values())
+    config = LoraConfig(r=rank, lora_alpha=2 * rank, target_modules=list(layers), fan_in_fan_out=is_transposed)
+    inject_adapter_in_model(config, model)
     for head in heads:
         model.get_submodule(head).requires_grad_(True)
 

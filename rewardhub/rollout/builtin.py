@@ -83,10 +83,7 @@ class LocalSampler(Sampler):
 
         if batch_size:
             return room_of(min(batch_size, len(requests)))
-        most, free = (
-            (MOST_PLACES if self._model.device.type == "cuda" else PLAIN_BATCH),
-            _free_bytes(self._model.device),
-        )
+        most, free = most_places(self._model.device.type), _free_bytes(self._model.device)
         logit_bytes = BYTES_PER_LOGIT * self._model.config.get_text_config().vocab_size
         for room in map(room_of, range(min(most, len(requests)), 0, -1)):
             if room.cached_tokens * self._bytes_per_token + room.places * logit_bytes <= free:
@@ -119,6 +116,11 @@ class LocalSampler(Sampler):
         if not (gap := torch.cat(gaps).mean()) <= ROUNDING[self._model.dtype]:
             raise Disagreement(f"log-probabilities differ from the plain ones by {gap:.2g} of the logits' deviation")
         self._bytes_per_token = decoder.cache.bytes_per_token
+
+
+def most_places(device_type: str) -> int:
+    """Return the largest batch that is chosen automatically, whatever memory is free."""
+    return MOST_PLACES if device_type == "cuda" else PLAIN_BATCH
 
 
 def _free_bytes(device: torch.device) -> float:

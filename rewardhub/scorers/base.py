@@ -11,7 +11,7 @@ from rewardhub.models.loading import default_dtype
 from rewardhub.plumbing.config import Dtype, Incidental, PerReplica, Settings
 from rewardhub.scorers.batcher import Batcher
 from rewardhub.scorers.cache import Cache
-from rewardhub.types import Abstention, Group, GroupResults, ScorerInfo
+from rewardhub.types import Abstention, Group, GroupResults, Reason, ScorerInfo
 
 # A CPU is fastest while a pass's activations stay in its caches; a GPU needs more to be kept busy.
 _CPU_PASS_TOKENS, _GPU_PASS_TOKENS = 1024, 8192
@@ -46,6 +46,16 @@ class Scorer(ABC):
 
     async def close(self) -> None:  # noqa: B027
         pass
+
+
+class Outline(Scorer):
+    """Stands for a model scorer whose weights are not loaded. It says what kind it is, and abstains."""
+
+    def __init__(self, info: ScorerInfo) -> None:
+        self.info = info
+
+    async def score(self, group: Group) -> GroupResults:
+        return GroupResults([Abstention(Reason.SKIPPED, "a dry run loads no weights")] * len(group.rollouts))
 
 
 class CompoundScorer(Scorer):
@@ -89,6 +99,10 @@ class ScorerConfig(Settings):
 
     @abstractmethod
     def build(self, cache: Cache) -> Scorer: ...
+
+    def outline(self) -> Scorer:
+        """Build the scorer for a dry run. One that would load weights returns an `Outline` of itself instead."""
+        return self.build(Cache())
 
     def decisive_values(self, replica: bool) -> dict[str, Any]:
         """Count the scorer's type for a run. A fingerprint covers it through what the built scorer says of itself."""

@@ -8,9 +8,9 @@ import numpy as np
 from numpy.typing import NDArray
 from pydantic import Field
 
-from rewardhub.models.loading import best_device, revision_of
+from rewardhub.models.loading import best_device, load_config, revision_of
 from rewardhub.plumbing.config import Incidental, PerReplica
-from rewardhub.scorers.base import BatchedScorer, ModelConfig, Scorer, ScorerConfig
+from rewardhub.scorers.base import BatchedScorer, ModelConfig, Outline, Scorer, ScorerConfig
 from rewardhub.scorers.batcher import Batcher
 from rewardhub.scorers.cache import Cache, Entry
 from rewardhub.types import Abstention, Group, GroupResults, Kind, Reason, Scalar, ScorerInfo, Usage
@@ -44,6 +44,10 @@ class ConsistencyConfig(ModelConfig):
 
     def build(self, cache: Cache) -> Scorer:
         return EmbeddingScorer(self, cache)
+
+    def outline(self) -> Scorer:
+        load_config(self.model)
+        return Outline(ScorerInfo(Kind.SCALAR, self.model, needs_group=True))
 
 
 class EmbeddingScorer(BatchedScorer):

@@ -57,6 +57,9 @@ class EnsembleConfig(ScorerConfig):
     def build(self, cache: Cache) -> Scorer:
         return Ensemble(self, [member.build(cache) for member in self._members()])
 
+    def outline(self) -> Scorer:
+        return Ensemble(self, [member.outline() for member in self._members()])
+
     def _members(self) -> list[ScorerConfig]:
         tables = enumerate(self.members)
         return [scorer_config(f"members[{index}]", {"type": "prm"} | table, self.dtype) for index, table in tables]

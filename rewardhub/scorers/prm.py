@@ -2,14 +2,16 @@
 
 import math
 from collections.abc import Iterator, Sequence
+from dataclasses import replace
 from typing import TYPE_CHECKING, Any, Literal
 
 from pydantic import Field
 
 from rewardhub.errors import InputError
-from rewardhub.models.loading import best_device, revision_of
+from rewardhub.models.loading import best_device, load_config, revision_of
 from rewardhub.models.packing import TokenPath, token_count
-from rewardhub.scorers.base import ModelConfig, Scorer
+from rewardhub.plumbing.config import Incidental
+from rewardhub.scorers.base import ModelConfig, Outline, Scorer
 from rewardhub.scorers.batcher import BatchedModel, Batcher, Output
 from rewardhub.scorers.cache import Cache
 from rewardhub.scorers.caching import CachingScorer
@@ -40,9 +42,42 @@ class PrmConfig(ModelConfig):
     splitter: Splitter | None = None  # this and the next are by default the checkpoint's
     aggregation: Aggregation | None = None
     neutral: Literal["good", "bad"] = "good"  # whether P(neutral) counts towards a step's score
+    compile: Incidental[bool] = False  # compiles the layers, which takes about a minute at the start
 
     def build(self, cache: Cache) -> Scorer:
         return PrmScorer(self, cache)
+
+    def outline(self) -> Scorer:
+        return Outline(self.info())
+
+    def public_format(self) -> str | None:
+        """Return the format of a PRM that was not trained here, or else None."""
+        from rewardhub.models.prm.model import Prm
+        from rewardhub.models.prm.public import format_of
+
+        public = self.format or (None if Prm.is_at(self.model) else format_of(self.model))
+        if self.separator and public != "trl":
+            raise InputError(f"separator is for the format trl, which {self.model} is not in")
+        return public
+
+    def info(self) -> ScorerInfo:
+        """Return what the scorer says of itself, as far as that is known without its weights."""
+        from rewardhub.models.prm.classifier import window_of
+        from rewardhub.models.prm.model import Prm
+        from rewardhub.models.prm.public import FORMATS
+
+        if public := self.public_format():
+            kind, splitter, max_tokens = Kind.STEP_SCORES, FORMATS[public].splitter, window_of(load_config(self.model))
+        else:
+            own = Prm.read_format(self.model)
+            kind, splitter, max_tokens = (
+                Kind.SCALAR if own.outcome_only else Kind.STEP_SCORES,
+                own.splitter,
+                own.max_tokens,
+            )
+        if self.aggregation and kind == Kind.SCALAR:
+            raise InputError(f"{self.model} is an ORM, and gives no step scores to aggregate")
+        return ScorerInfo(kind, self.model, splitter=self.splitter or splitter, max_tokens=max_tokens)
 
 
 class _StepModel(BatchedModel[TokenPath]):
@@ -77,28 +112,23 @@ class PrmScorer(CachingScorer):
 
     def __init__(self, config: PrmConfig, cache: Cache) -> None:
         from rewardhub.models.prm.model import Prm
-        from rewardhub.models.prm.public import FORMATS, format_of
+        from rewardhub.models.prm.public import FORMATS
 
-        name, device = config.model, config.device or best_device()
-        public = config.format or (None if Prm.is_at(name) else format_of(name))
-        if config.separator and public != "trl":
-            raise InputError(f"separator is for the format trl, which {name} is not in")
+        name, device, info = config.model, config.device or best_device(), config.info()
         prm: Prm | PublicPrm
         self._threshold = None
-        if public:
+        if public := config.public_format():
             prm = FORMATS[public](name, config.precision, device, config.separator)
-            kind, splitter, max_tokens, aggregation = Kind.STEP_SCORES, prm.splitter, prm.max_tokens, Aggregation.MIN
-            reading = [public, config.separator, prm.tokenizer.chat_template]
+            aggregation, reading = Aggregation.MIN, [public, config.separator, prm.tokenizer.chat_template]
         else:
             prm = Prm.load(name, config.precision, device)
-            kind, reading = Kind.SCALAR if prm.format.outcome_only else Kind.STEP_SCORES, []
-            splitter, max_tokens, aggregation = prm.format.splitter, prm.format.max_tokens, prm.format.aggregation
+            aggregation, reading = prm.format.aggregation, []
             if config.neutral == "good":  # as when it was picked
                 self._threshold = prm.format.threshold
-        if config.aggregation and kind == Kind.SCALAR:
-            raise InputError(f"{name} is an ORM, and gives no step scores to aggregate")
-        self.info = ScorerInfo(kind, name, revision_of(name), config.splitter or splitter, max_tokens)
-        self._batcher = Batcher(_StepModel(prm, max_tokens, config.neutral), config.pass_tokens(device))
+        if config.compile:
+            prm.compile_layers()
+        self.info = replace(info, revision=revision_of(name))
+        self._batcher = Batcher(_StepModel(prm, info.max_tokens, config.neutral), config.pass_tokens(device))
         self._cache, self._aggregation = cache, config.aggregation or aggregation
         self._identity = ["prm", self.info.revision or name, config.precision, config.neutral, *reading]
 

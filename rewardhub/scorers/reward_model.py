@@ -2,8 +2,8 @@
 
 from pydantic import Field
 
-from rewardhub.models.loading import best_device, revision_of
-from rewardhub.scorers.base import ModelConfig, Scorer
+from rewardhub.models.loading import best_device, load_config, revision_of
+from rewardhub.scorers.base import ModelConfig, Outline, Scorer
 from rewardhub.scorers.batcher import Batcher
 from rewardhub.scorers.cache import Cache
 from rewardhub.scorers.caching import CachingScorer
@@ -17,6 +17,10 @@ class RewardModelConfig(ModelConfig):
 
     def build(self, cache: Cache) -> Scorer:
         return RewardModelScorer(self, cache)
+
+    def outline(self) -> Scorer:
+        load_config(self.model)
+        return Outline(ScorerInfo(Kind.SCALAR, self.model))
 
 
 class RewardModelScorer(CachingScorer):

@@ -13,7 +13,7 @@ from pydantic import Field, model_validator
 from rewardhub.errors import RewardHubError, naming_missing_extras
 from rewardhub.plumbing.config import Dtype, Settings
 from rewardhub.plumbing.fingerprint import decisive
-from rewardhub.scorers.base import Scorer
+from rewardhub.scorers.base import Scorer, ScorerConfig
 from rewardhub.scorers.cache import Cache
 from rewardhub.scorers.registry import DEFAULT_SCORERS, check_named, scorer_config
 
@@ -64,12 +64,14 @@ class ServerConfig(Settings):
 
     def load(self, names: Iterable[str]) -> LoadedScorers:
         """Load just these scorers. A default one or a plugin needs no table."""
-        names = list(dict.fromkeys(names))
-        remedy = "--prm MODEL adds prm, --judge-url and --judge-model add judge, and a config can add more"
-        for name in names:
-            check_named(name, self.scorers, remedy)
+        names = self._checked(names)
         cache = Cache(self.cache and self.cache.expanduser(), self.cache_mb * 1e6)
         return LoadedScorers({name: self._build(name, cache) for name in names}, cache=cache)
+
+    def outline(self, names: Iterable[str]) -> LoadedScorers:
+        """Make these scorers for a dry run, without any model's weights and without a cache."""
+        with naming_missing_extras():
+            return LoadedScorers({name: self._config(name).outline() for name in self._checked(names)})
 
     def load_with_defaults(self) -> LoadedScorers:
         """The configured scorers, and each default one that can start on this machine."""
@@ -82,9 +84,19 @@ class ServerConfig(Settings):
                 loaded.unavailable[name] = str(error)
         return loaded
 
+    def _checked(self, names: Iterable[str]) -> list[str]:
+        names = list(dict.fromkeys(names))
+        remedy = "--prm MODEL adds prm, --judge-url and --judge-model add judge, and a config can add more"
+        for name in names:
+            check_named(name, self.scorers, remedy)
+        return names
+
+    def _config(self, name: str) -> ScorerConfig:
+        return scorer_config(name, self.scorers.get(name, {}), self.dtype)
+
     def _build(self, name: str, cache: Cache) -> Scorer:
         with naming_missing_extras():
-            config = scorer_config(name, self.scorers.get(name, {}), self.dtype)
+            config = self._config(name)
             scorer = config.build(cache)
         info, settings = scorer.info, decisive(config, replica=True)
         identity = json.dumps([info.kind, info.revision or info.model, info.splitter, settings], sort_keys=True)

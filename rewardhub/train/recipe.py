@@ -69,6 +69,14 @@ class EvalSettings(Settings):
     verifier: str | None = None  # by default the reward's
 
 
+class Resources(Settings):
+    """The hardware that a recipe is meant for, which `train --dry-run` plans for on any machine."""
+
+    gpus: int | None = Field(None, ge=1)  # that train, with one process each
+    gpu_memory_gb: float = Field(80, gt=0)  # of each, as its maker states it; unless given, a GPU that is there decides
+    zero_stage: Literal[0, 2, 3] = 0  # 0 is without DeepSpeed
+
+
 class Recipe(RunSettings):
     seed: int = Field(0, ge=0)
     policy: PolicySettings
@@ -77,6 +85,7 @@ class Recipe(RunSettings):
     reward: RewardSettings
     train: TrainSettings
     eval: EvalSettings = EvalSettings()
+    resources: Incidental[Resources] = Resources()
 
     def resolved(self, recorded: Mapping[str, Any]) -> Self:
         train = self.train.resolved(recorded.get("train", {}))

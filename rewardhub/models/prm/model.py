@@ -51,11 +51,16 @@ class Prm(Classifier):
         with loading(model):
             return bool(cached_file(model, FORMAT_FILE, _raise_exceptions_for_missing_entries=False))
 
-    @classmethod
-    def load(cls, model: str, dtype: Dtype = "float32", device: str = "cpu") -> "Prm":
+    @staticmethod
+    def read_format(model: str) -> InputFormat:
+        """Return how the PRM in this folder, or under this Hub name, reads text."""
         with loading(model):
             stored = json.loads(Path(cached_file(model, FORMAT_FILE)).read_text(encoding="utf-8"))
-        input_format = validate(InputFormat, stored, f"{model}/{FORMAT_FILE}")
+        return validate(InputFormat, stored, f"{model}/{FORMAT_FILE}")
+
+    @classmethod
+    def load(cls, model: str, dtype: Dtype = "float32", device: str = "cpu") -> "Prm":
+        input_format = cls.read_format(model)
         network = load_network(AutoModelForTokenClassification, model, dtype)
         return cls(network.to(device), load_tokenizer(model), input_format)
 

@@ -1,0 +1,155 @@
+"""`train --dry-run`: everything that can be checked before a run, with no weights loaded and nothing written."""
+
+from collections.abc import Callable, Iterator
+from contextlib import ExitStack, contextmanager
+from dataclasses import replace
+from pathlib import Path
+from typing import Any
+
+import psutil
+import torch
+from accelerate import Accelerator
+
+from rewardhub.errors import InputError, RewardHubError
+from rewardhub.models.shape import Shape
+from rewardhub.plumbing.output import markdown_table
+from rewardhub.rewards.distillation import check_teacher
+from rewardhub.rewards.signal import checked_source
+from rewardhub.rewards.source import RewardSource
+from rewardhub.rollout.policy import PolicyText
+from rewardhub.rpc.client import Client
+from rewardhub.runs.folder import check_out, with_recorded_settings
+from rewardhub.train.memory import Hardware, MemoryPlan, Planner
+from rewardhub.train.problems import training_and_held_out
+from rewardhub.train.processes import start_accelerator
+from rewardhub.train.recipe import Recipe
+from rewardhub.train.zero import zero_stage
+from rewardhub.types import Abstention, Group, Reason, Rollout
+
+_GIB = 2**30
+_LEAST_SAVING = 0.02  # of the peak; a change that saves less is not worth naming
+
+
+def dry_run(recipe: Recipe, out: Path, resume: bool, show: Callable[[str], None]) -> None:
+    """Check the folder, the data, the memory, the scorer and its pairing with the rule, and `show` each finding.
+
+    The memory comes before the scorer, so that a run can be planned before its reward server is started.
+    """
+    hardware = planned_hardware(recipe, start_accelerator(recipe.train.trackers))
+    if hardware.device_type == "cuda" and "dtype" not in recipe.train.model_fields_set and not resume:
+        recipe = _changed(recipe, "train", dtype="bfloat16")  # as it will be there, if this machine has no GPU
+    recipe = with_recorded_settings(out, recipe, resume)
+    check_out(out, recipe, resume)
+    recipe.check_processes(hardware.processes)
+
+    policy = PolicyText(recipe.policy)
+    training, held_out = training_and_held_out(recipe, policy)
+    longest = max(len(policy.prompt_ids(problem.problem)) for problem in (*training, *held_out))
+    show(f"Data: {len(training):,} problems to train on, {len(held_out):,} held out, prompts up to {longest:,} tokens.")
+
+    if teacher := recipe.reward.teacher:
+        check_teacher(teacher, policy.tokenizer)
+    planner = Planner(Shape.of(recipe.policy.model), Shape.of(teacher) if teacher else None, longest)
+    show(f"Policy: {recipe.policy.model}, with {planner.policy.parameters:,} parameters, in {recipe.train.dtype}.")
+    show(_described(plan := planner.plan(recipe, hardware), hardware))
+    if plan.peak > hardware.usable:
+        raise InputError(f"the recipe does not fit. {_advice(planner, recipe, hardware)}")
+
+    with _outlined_client(recipe) as client:
+        scorer = checked_source(client, policy.tokenizer, recipe.reward, recipe.sampling).scorer
+        if held_out:
+            RewardSource(client, policy.tokenizer, recipe.eval_verifier)
+        for name in recipe.scorer_names:
+            _try_scorer(client, name, training[0])
+    show(f"Reward: the scorer {scorer.name} ({scorer.kind}) goes with the rule {recipe.reward.rule}.")
+
+
+def planned_hardware(recipe: Recipe, accelerator: Accelerator) -> Hardware:
+    """Return the processes of this launch if it has several, or else the recipe's resources, or else this machine."""
+    resources, has_gpu = recipe.resources, accelerator.device.type == "cuda"
+    processes, stage = accelerator.num_processes, zero_stage(accelerator)
+    if processes == 1 and not stage:
+        processes, stage = resources.gpus or 1, resources.zero_stage
+    if has_gpu and "gpu_memory_gb" not in resources.model_fields_set:
+        return Hardware("cuda", processes, torch.cuda.get_device_properties(accelerator.device).total_memory, stage)
+    if resources.gpus or "gpu_memory_gb" in resources.model_fields_set:
+        return Hardware("cuda", processes, resources.gpu_memory_gb * _GIB, stage)
+    return Hardware("cpu", processes, psutil.virtual_memory().total / processes, stage)
+
+
+def _described(plan: MemoryPlan, hardware: Hardware) -> str:
+    rows = [["when", "what", "GiB"]]
+    for when, parts in (("always", plan.always), ("in the update", plan.update), ("while sampling", plan.sampling)):
+        rows += [[when, name, f"{size / _GIB:.1f}"] for name, size in parts.items()]
+    kind = "GPU" if hardware.device_type == "cuda" else "host"
+    devices = f"{hardware.processes} x {hardware.memory / _GIB:.0f} GiB of {kind}"
+    sharding = f", under ZeRO {hardware.zero_stage}" if hardware.zero_stage else ""
+    fits = plan.peak <= hardware.usable
+    verdict = f"The peak is {plan.peak / _GIB:.1f} GiB of the {hardware.usable / _GIB:.1f} that can be used"
+    verdict += ", so it fits." if fits else "."
+    if fits and plan.rollouts_at_once:
+        verdict += f" Each device samples {plan.rollouts_at_once:,} rollouts at once."
+    return f"\nMemory per device, on {devices} memory{sharding}:\n\n{markdown_table(rows)}\n\n{verdict}\n"
+
+
+def _advice(planner: Planner, recipe: Recipe, hardware: Hardware) -> str:
+    """Make changes one after another, those that cost the least first, until the run fits."""
+    made, peak = [], planner.plan(recipe, hardware).peak
+    for words, change in _changes(recipe, hardware):
+        changed = change(recipe, hardware)
+        if (lower := planner.plan(*changed).peak) < (1 - _LEAST_SAVING) * peak or lower <= hardware.usable:
+            (recipe, hardware), peak = changed, lower
+            made.append(words)
+        if peak <= hardware.usable:
+            return f"It would, at {peak / _GIB:.1f} GiB, with {' and '.join(made)}"
+    remedy = "take a smaller model, fewer max_tokens, or more GPUs under ZeRO 3"
+    return f"No setting brings it below {peak / _GIB:.1f} GiB: {remedy}"
+
+
+Change = Callable[[Recipe, Hardware], tuple[Recipe, Hardware]]
+
+
+def _changes(recipe: Recipe, hardware: Hardware) -> Iterator[tuple[str, Change]]:
+    def setting(section: str, **values: Any) -> Change:
+        return lambda recipe, hardware: (_changed(recipe, section, **values), hardware)
+
+    def sharding(stage: int) -> Change:
+        return lambda recipe, hardware: (recipe, replace(hardware, zero_stage=stage))
+
+    yield "no sampling.batch_size", setting("sampling", batch_size=None)
+    yield "no eval.batch_size", setting("eval", batch_size=None)
+    yield "train.gradient_checkpointing = true", setting("train", gradient_checkpointing=True)
+    yield f"train.pack_tokens = {recipe.sampling.max_tokens}", setting("train", pack_tokens=recipe.sampling.max_tokens)
+    if vllm := recipe.sampling.vllm:
+        share = round(vllm.memory_share / 2, 2)
+        yield (
+            f"sampling.vllm.memory_share = {share}",
+            setting("sampling", vllm=vllm.model_copy(update={"memory_share": share})),
+        )
+    for stage in (2, 3):
+        if stage > hardware.zero_stage and hardware.processes > 1:
+            yield f"ZeRO {stage}", sharding(stage)
+    yield 'train.dtype = "bfloat16"', setting("train", dtype="bfloat16")
+    yield "train.lora_rank = 32", setting("train", lora_rank=32)
+
+
+def _changed(recipe: Recipe, section: str, **values: Any) -> Recipe:
+    return recipe.model_copy(update={section: getattr(recipe, section).model_copy(update=values)})
+
+
+@contextmanager
+def _outlined_client(recipe: Recipe) -> Iterator[Client]:
+    """Connect without waiting for a server that is not there, or serve the scorers here without their weights."""
+    with ExitStack() as stack:
+        if not (address := recipe.reward.server):
+            from rewardhub.server.run import background_server
+
+            address = stack.enter_context(background_server(recipe.reward.server_config().outline(recipe.scorer_names)))
+        yield stack.enter_context(Client(address, timeout=recipe.reward.timeout, patience=0))
+
+
+def _try_scorer(client: Client, name: str, problem: Group) -> None:
+    """Have the scorer read one rollout of a real problem, which finds a judge that cannot be reached."""
+    [[result]] = client.score(name, [replace(problem, rollouts=[Rollout("The answer is 1.")])])
+    if isinstance(result, Abstention) and result.reason == Reason.SCORER_FAILED:
+        raise RewardHubError(f"the scorer {name} failed on a trial rollout: {result.detail}")
