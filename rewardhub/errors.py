@@ -39,6 +39,7 @@ _EXTRA_OF_MODULE = {
     "psutil": "train",
     "httpx": "train",
     "deepspeed": "deepspeed",
+    "vllm": "vllm",
     "trl": "trl",
 }
 

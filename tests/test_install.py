@@ -74,7 +74,8 @@ def examine(capsys):
 
 def test_the_doctor_finds_a_sound_machine_sound(examine, endpoint):
     status, printed = examine("--judge-url", endpoint.url, "--judge-model=fake", "--set=scorers.code={}")
-    assert (status, [line.split()[0] for line in printed.splitlines()]) == (0, ["ok"] * 5), printed
+    findings = [line.split()[0] for line in printed.splitlines() if "vllm" not in line]  # an extra outside `dev`
+    assert (status, findings) == (0, ["ok"] * 5), printed
 
 
 @pytest.mark.parametrize(

@@ -23,9 +23,13 @@ def run_unfinished(experiment: Experiment, out: Path, workers: int | None) -> di
     slots = run_slots(experiment, out)
     waiting = deque(slot for slot in slots if not slot.folder.exists())
     log.info("%d of %d runs to do", len(waiting), len(slots))
-    if any(arm.recipe.sampling.vllm for arm in experiment.arms.values()):
+    servers = [arm.recipe.sampling.vllm for arm in experiment.arms.values()]
+    if any(server and not server.shares_devices for server in servers):
         if workers and workers > 1:
-            raise InputError("a vLLM server holds one run's weights at a time: leave out --workers")
+            raise InputError(
+                "a vLLM server holds one run's weights at a time: leave out --workers, "
+                'or give each run its own server with sampling.vllm.devices = "shared"'
+            )
         workers = 1
     idle = [Worker(environment) for environment in _environments(workers, len(waiting))] if waiting else []
     busy: dict[Worker, RunSlot] = {}

@@ -45,9 +45,14 @@ def without_adapters(model: Any) -> Iterator[None]:
             layer.enable_adapters(True)
 
 
+def base_weights(weights: Mapping[str, torch.Tensor]) -> dict[str, torch.Tensor]:
+    """Turn the state dict of a model with adapters into that of its base model."""
+    return {name.replace(".base_layer.", "."): weight for name, weight in weights.items() if ".lora_" not in name}
+
+
 def merged(model: Any, weights: Mapping[str, torch.Tensor]) -> dict[str, torch.Tensor]:
     """Turn a state dict of `model` into that of a plain model. Merging in place and back would shift it by rounding."""
-    plain = {name.replace(".base_layer.", "."): weight for name, weight in weights.items() if ".lora_" not in name}
+    plain = base_weights(weights)
     for name, layer in model.named_modules():
         if isinstance(layer, LoraLayer):
             down, up = (weights[f"{name}.lora_{factor}.{_ADAPTER}.weight"].float() for factor in "AB")

@@ -20,6 +20,7 @@ from rewardhub.rollout.builtin import SharedSampler
 from rewardhub.rollout.policy import PolicyText
 from rewardhub.rollout.sampler import TrainingSampler
 from rewardhub.rollout.vllm.sync import synced_vllm
+from rewardhub.rollout.vllm.workload import Workload
 from rewardhub.rpc.client import ServerError
 from rewardhub.runs.folder import RunFolder, check_out, run_folder, with_recorded_settings
 from rewardhub.train.batches import Batches
@@ -97,7 +98,17 @@ def _sampler(
         return
     prompts = [policy.prompt_ids(problem.problem) for problem in problems]
     max_tokens = max(recipe.sampling.max_tokens, recipe.eval_sampling.max_tokens)
-    with synced_vllm(recipe.sampling, policy, prompts, max_tokens, recipe.train.dtype, accelerator, out) as sampler:
+    workload = Workload(
+        model=recipe.policy.model,
+        dtype=recipe.train.dtype,
+        lora_rank=recipe.train.lora_rank,
+        end_ids=policy.end_ids,
+        context_length=max(map(len, prompts)) + max_tokens,
+        temperature=recipe.sampling.temperature,
+        prompt=prompts[0],
+        seed=recipe.seed,
+    )
+    with synced_vllm(recipe.sampling.vllm, workload, accelerator, out) as sampler:
         yield sampler
 
 

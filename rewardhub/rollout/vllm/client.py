@@ -1,17 +1,17 @@
 """Rollouts from a vLLM server, as token ids."""
 
 import math
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from concurrent.futures import ThreadPoolExecutor, as_completed
 from typing import Any
 
-import httpx
 import numpy as np
 
 from rewardhub.errors import InputError, RewardHubError
 from rewardhub.rollout.sampler import SampledGroups, Sampler
 from rewardhub.rollout.settings import SamplingSettings
 from rewardhub.rollout.trajectory import Ending, Trajectory
+from rewardhub.rollout.vllm.connection import Connection
 from rewardhub.rollout.vllm.settings import VllmSettings
 
 # Whatever the model's own defaults are, sample its whole distribution.
@@ -19,16 +19,25 @@ _UNFILTERED = {"top_p": 1.0, "top_k": 0, "min_p": 0.0, "repetition_penalty": 1.0
 
 
 class VllmSampler(Sampler):
-    def __init__(self, settings: VllmSettings, end_ids: list[int]) -> None:
-        self._url, self._settings, self._end_ids = settings.url, settings, end_ids
-        self.version = 0  # of the policy that the server holds
-        url = settings.url.rstrip("/").removesuffix("/v1")
-        limits = httpx.Limits(max_keepalive_connections=0)  # vLLM may close an idle one just as it is used again
-        self._http = httpx.Client(base_url=url, timeout=settings.timeout, limits=limits, trust_env=False)
-        self._served = self._call("GET", "/v1/models").json()["data"][0]
+    """Samples from the server at `settings.url`, with whatever weights it holds.
+
+    Attributes:
+        adapter: The name of the LoRA adapter that requests ask for, or None for the server's own weights.
+        policy_version: The version with which trajectories are stamped.
+    """
+
+    def __init__(
+        self, settings: VllmSettings, end_ids: list[int], log_excerpt: Callable[[], str] | None = None
+    ) -> None:
+        assert settings.url, "a managed server's settings get their url once it has started"
+        self.url, self._settings, self._end_ids = settings.url, settings, end_ids
+        self.connection = Connection(settings.url, settings.timeout, log_excerpt)
+        self.adapter: str | None = None
+        self.policy_version = 0
+        self._served = self.connection.get("/v1/models")["data"][0]
 
     def close(self) -> None:
-        self._http.close()
+        self.connection.close()
 
     def sample_groups(self, prompts: Sequence[list[int]], settings: SamplingSettings, seed: int) -> SampledGroups:
         seeds = np.random.default_rng(seed).integers(2**31, size=len(prompts)).tolist()
@@ -40,44 +49,38 @@ class VllmSampler(Sampler):
             requests.shutdown(wait=False, cancel_futures=True)
 
     def check_window(self, tokens: int) -> None:
+        """Raise if the server's context length is less than `tokens`."""
         if (self._served.get("max_model_len") or math.inf) < tokens:
             raise InputError(f"a prompt and its response may take {tokens} tokens: raise vLLM's --max-model-len")
 
+    def complete(self, prompt: list[int], **options: Any) -> list[dict[str, Any]]:
+        """Return the choices of one request to /v1/completions."""
+        request = {"model": self.adapter or self._served["id"], "prompt": prompt, **_UNFILTERED, **options}
+        return self.connection.post("/v1/completions", request).json()["choices"]
+
     def _group(self, prompt: list[int], settings: SamplingSettings, seed: int) -> list[Trajectory]:
-        count, end_ids = settings.group_size if settings.temperature else 1, self._end_ids
-        choices = self._complete(
+        count = settings.group_size if settings.temperature else 1  # vLLM refuses to repeat a greedy response
+        choices = self.complete(
             prompt,
             n=count,
             max_tokens=settings.max_tokens,
             temperature=settings.temperature,
             seed=seed if self._settings.seeded else None,
-            stop_token_ids=end_ids,
+            stop_token_ids=self._end_ids,
             ignore_eos=True,  # the policy's end tokens, and no others
             logprobs=0,
             return_token_ids=True,
         )
-        samples = []
-        for choice in sorted(choices, key=lambda choice: choice["index"]):
-            ids, logprobs = choice["token_ids"], choice["logprobs"]["token_logprobs"]
-            if not ids or len(logprobs) != len(ids) or (ids[-1] not in end_ids and len(ids) != settings.max_tokens):
-                raise RewardHubError(f"{self._url} broke off a response: {choice['finish_reason']}")
-            ending = Ending.END_TOKEN if ids[-1] in end_ids else Ending.LENGTH_LIMIT
-            samples.append(Trajectory(prompt, ids, ending, logprobs, self.version))
-        if len(samples) != count:
-            raise RewardHubError(f"{self._url} sent {len(samples)} responses instead of {count}")
-        return samples * (settings.group_size // count)  # vLLM refuses to repeat a greedy response
+        if len(choices) != count:
+            raise RewardHubError(f"{self.url} sent {len(choices)} responses instead of {count}")
+        choices.sort(key=lambda choice: choice["index"])
+        group = [self._trajectory(prompt, choice, settings.max_tokens) for choice in choices]
+        return group * (settings.group_size // count)
 
-    def _complete(self, prompt: list[int], **options: Any) -> list[dict[str, Any]]:
-        request = {"model": self._served["id"], "prompt": prompt, **_UNFILTERED, **options}
-        return self._call("POST", "/v1/completions", request).json()["choices"]
-
-    def _call(self, method: str, path: str, body: dict[str, Any] | None = None) -> httpx.Response:
-        try:
-            response = self._http.request(method, path, json=body)
-        except httpx.HTTPError as error:
-            raise RewardHubError(f"no vLLM server answers at {self._url}: {error!r}") from None
-        if response.status_code == 404 and not path.startswith("/v1"):
-            raise InputError(f"{self._url} cannot reload weights: start vLLM with VLLM_SERVER_DEV_MODE=1")
-        if response.is_error:
-            raise RewardHubError(f"{self._url}{path} answered {response.status_code}: {response.text[:500]}")
-        return response
+    def _trajectory(self, prompt: list[int], choice: dict[str, Any], max_tokens: int) -> Trajectory:
+        ids, logprobs = choice["token_ids"] or [], (choice["logprobs"] or {}).get("token_logprobs", [])
+        has_ended = bool(ids) and ids[-1] in self._end_ids
+        if len(logprobs) != len(ids) or not (has_ended or len(ids) == max_tokens):
+            raise RewardHubError(self.connection.failure(f"{self.url} broke off a response: {choice['finish_reason']}"))
+        ending = Ending.END_TOKEN if has_ended else Ending.LENGTH_LIMIT
+        return Trajectory(prompt, ids, ending, logprobs, self.policy_version)

@@ -1,126 +1,120 @@
-"""Keeping a vLLM server's weights those of the trainer."""
+"""Sets a run up to sample through vLLM: finds or starts the server, and chooses the route for its weights."""
 
-import time
-from collections.abc import Iterator, Sequence
-from contextlib import closing, contextmanager
+import logging
+from collections.abc import Iterator
+from contextlib import ExitStack, closing, contextmanager
+from functools import partial
+from importlib import import_module
 from pathlib import Path
-from statistics import fmean
-from tempfile import TemporaryDirectory
 
+import torch
 from accelerate import Accelerator
+from transformers import AutoModelForCausalLM
 
-from rewardhub.errors import InputError, RewardHubError
+from rewardhub.models.loading import load_config
 from rewardhub.plumbing.config import Dtype
-from rewardhub.rollout.policy import PolicyText
-from rewardhub.rollout.sampler import TrainingSampler, Weights
-from rewardhub.rollout.settings import SamplingSettings
-from rewardhub.rollout.trajectory import Trajectory
+from rewardhub.rollout.sampler import TrainingSampler
+from rewardhub.rollout.vllm import shared_memory
+from rewardhub.rollout.vllm.checks import Checks
 from rewardhub.rollout.vllm.client import VllmSampler
+from rewardhub.rollout.vllm.connection import Connection
+from rewardhub.rollout.vllm.follower import SyncedVllm
+from rewardhub.rollout.vllm.info import ServerInfo
+from rewardhub.rollout.vllm.launch import Launch
+from rewardhub.rollout.vllm.processes import on_main, server_gpus
+from rewardhub.rollout.vllm.server import managed_server
 from rewardhub.rollout.vllm.settings import VllmSettings
+from rewardhub.rollout.vllm.transfer import AdapterTransfer, FolderTransfer, Transfer
+from rewardhub.rollout.vllm.workload import Workload
 
-_PROBE_TOKENS = 64
-_RESET_PAUSES = (0, 0.1, 0.5, 2)
-_VISIBLE_CHANGE = 0.05  # in mean log-probability: far more than bfloat16 weights could round away
+log = logging.getLogger(__name__)
+
+LOG_FILE = "vllm.log"
 
 
 @contextmanager
 def synced_vllm(
-    sampling: SamplingSettings,
-    policy: PolicyText,
-    prompts: Sequence[list[int]],
-    max_tokens: int,
-    dtype: Dtype,
+    settings: VllmSettings, workload: Workload, accelerator: Accelerator, out: Path
+) -> Iterator[TrainingSampler]:
+    """Yield a sampler that follows the policy through vLLM, and at the end stop any server that was started for it.
+
+    Every process of the run must enter it. Nothing is written in the run's folder, `out`, before the first `follow`.
+    """
+    if settings.transfer != "folder":
+        import_module("vllm")  # so that a missing extra is named before a server is started
+    with ExitStack() as held:
+        if settings.url:
+            server = None
+            client = held.enter_context(closing(VllmSampler(settings, workload.end_ids)))
+            info = on_main(accelerator, partial(ServerInfo.ask, client.connection, workload.dtype))
+        else:
+            torch.cuda.empty_cache()  # on shared devices, vLLM starts only if its share is free
+            launch = Launch(settings, workload, server_gpus(accelerator, settings))
+            server = on_main(accelerator, lambda: held.enter_context(managed_server(launch)))
+            started = settings.model_copy(update={"url": server.url})
+            client = held.enter_context(closing(VllmSampler(started, workload.end_ids, server.log_excerpt)))
+            info = ServerInfo(workload.dtype, launch.max_lora_rank, is_on_one_host=True)
+
+        client.check_window(workload.context_length)
+        checks = Checks(client, workload.prompt, settings.max_logprob_gap)
+        if workload.temperature != 1:
+            on_main(accelerator, checks.check_temperature)
+        root = on_main(accelerator, partial(_weights_root, settings, workload, info, held)) or out
+        transfer = held.enter_context(
+            closing(_transfer(settings, workload, info, accelerator, client.connection, root))
+        )
+        sampler = SyncedVllm(accelerator, client, transfer, checks, settings.shares_devices)
+        sampler.make_room()  # for a resumed run to load its state
+        try:
+            yield sampler
+        finally:
+            if server and sampler.has_followed and accelerator.is_main_process:
+                server.copy_log(out / LOG_FILE)
+
+
+def _weights_root(settings: VllmSettings, workload: Workload, info: ServerInfo, held: ExitStack) -> Path | None:
+    """Return where weights are handed over, or None for the run's folder."""
+    if settings.weights_dir or settings.transfer != "folder":
+        return settings.weights_dir
+    is_seen = info.is_on_one_host and (not settings.url or shared_memory.is_seen_by(settings.url))
+    if is_seen and shared_memory.has_room(_checkpoint_bytes(workload.model, info.dtype)):
+        return held.enter_context(shared_memory.private_folder())
+    log.info("weights reach vLLM through the run's folder; sampling.vllm.weights_dir can name a faster one")
+    return None
+
+
+def _checkpoint_bytes(model: str, dtype: Dtype) -> int:
+    with torch.device("meta"):
+        shapes = AutoModelForCausalLM.from_config(load_config(model))
+    return shapes.num_parameters() * getattr(torch, dtype).itemsize
+
+
+def _transfer(
+    settings: VllmSettings,
+    workload: Workload,
+    info: ServerInfo,
     accelerator: Accelerator,
-    out: Path,
-) -> Iterator["SyncedVllm"]:
-    """Connect to the server, and check that it can answer these prompts with up to `max_tokens` tokens."""
-    assert sampling.vllm
-    with closing(SyncedVllm(sampling.vllm, policy, prompts[0], dtype, accelerator, out)) as sampler:
-        sampler.check_window(max(map(len, prompts)) + max_tokens)
-        if sampling.temperature != 1:
-            sampler.check_temperature()
-        yield sampler
+    connection: Connection,
+    root: Path,
+) -> Transfer:
+    if settings.transfer != "folder":
+        from rewardhub.rollout.vllm.direct import DirectTransfer
 
-
-class SyncedVllm(VllmSampler, TrainingSampler):
-    samples_during_updates = True
-
-    def __init__(
-        self,
-        settings: VllmSettings,
-        policy: PolicyText,
-        prompt: list[int],
-        dtype: Dtype,
-        accelerator: Accelerator,
-        out: Path,
-    ) -> None:
-        """`prompt` is the text on which the server is checked."""
-        super().__init__(settings, policy.end_ids)
-        self._dtype, self._accelerator, self._out = dtype, accelerator, out
-        self._probe = Trajectory(prompt[:1], prompt[1:_PROBE_TOKENS] or prompt)
-        self._last_change: tuple[list[float], list[float]] | None = None  # the probe's values, vLLM's and the trainer's
-
-    def follow(self, weights: Weights, version: int) -> dict[str, float]:
-        """Give vLLM the policy's weights, and stop unless it then has the trainer's log-probabilities."""
-        started, expected = time.monotonic(), weights.logprobs([self._probe], 1.0)[0].tolist()
-        self._send_weights(weights, self._settings.weights_dir or self._out)
-        self._accelerator.wait_for_everyone()
-        gap, self.version = self._check_weights(expected), version
-        self._accelerator.wait_for_everyone()
-        return {"sync_gap": gap, "sync_seconds": time.monotonic() - started}
-
-    def _send_weights(self, weights: Weights, folder: Path) -> None:
-        if not self._accelerator.is_main_process:
-            weights.save(folder, self._dtype)
-            return
-        folder.mkdir(parents=True, exist_ok=True)
-        with TemporaryDirectory(".partial", "weights-", folder.resolve()) as written:
-            weights.save(Path(written), self._dtype)
-            self._call("POST", "/collective_rpc", {"method": "reload_weights", "kwargs": {"weights_path": written}})
-        self._reset_prefix_cache()
-
-    def _reset_prefix_cache(self) -> None:
-        """Or a prompt seen before would keep the old weights' keys. vLLM refuses, with a 200, while any are in use."""
-        for pause in _RESET_PAUSES:
-            time.sleep(pause)
-            reply = self._call("POST", "/reset_prefix_cache")
-            if not reply.content or reply.json()["success"]:  # older versions answer with no body
-                return
-        raise RewardHubError(f"{self._url} cannot reset its prefix cache: it must serve this run alone")
-
-    def _check_weights(self, expected: list[float]) -> float:
-        probe = self._probe
-        [choice] = self._complete(probe.prompt + probe.response, max_tokens=1, temperature=0, prompt_logprobs=0)
-        places = zip(probe.response, choice["prompt_logprobs"][len(probe.prompt) :], strict=True)
-        served = [top[str(token)]["logprob"] for token, top in places]
-        self.check_gap(gap := _gap(served, expected), "after loading the policy's weights")
-        # Updates are often smaller than that tolerance, so also see that vLLM moves when the trainer does.
-        served_before, expected_before = self._last_change or (served, expected)
-        change = _gap(expected, expected_before)
-        if change > _VISIBLE_CHANGE and _gap(served, served_before) < change / 10:  # its rounding varies by batch
-            raise RewardHubError(
-                f"{self._url} keeps old weights: the policy's log-probabilities moved, and its did not"
+        return DirectTransfer(accelerator, connection, settings, info.dtype)
+    if workload.lora_rank and not settings.merge_lora:
+        if workload.lora_rank <= info.max_lora_rank:
+            return AdapterTransfer(accelerator, connection, root, info.dtype, holds_base=not settings.url)
+        if accelerator.is_main_process:
+            log.warning(
+                "vLLM is sent merged weights, and not the LoRA adapter alone, %s", _what_adapters_need(settings)
             )
-        if change > _VISIBLE_CHANGE or not self._last_change:
-            self._last_change = served, expected
-        return gap
-
-    def check_gap(self, gap: float, when: str) -> None:
-        if not gap <= self._settings.max_logprob_gap:
-            raise RewardHubError(
-                f"{when}, vLLM's log-probabilities differ from the trainer's by {gap:.2f} on average, above "
-                f"sampling.vllm.max_logprob_gap. {self._url} must serve the same model, unquantised, for this run "
-                "alone, and in the precision of train.dtype: bfloat16 rounds away updates that float32 sees"
-            )
-
-    def check_temperature(self) -> None:
-        """By default vLLM reports log-probabilities before the temperature, and those are not the sampler's."""
-        prompt = self._probe.prompt + self._probe.response[:2]  # too short for the next token to be certain
-        tops = [self._complete(prompt, max_tokens=1, temperature=t, logprobs=1)[0]["logprobs"] for t in (0.5, 2.0)]
-        cold, hot = (max(top["top_logprobs"][0].values()) for top in tops)
-        if cold - hot < 1e-3:
-            raise InputError("at a temperature other than 1, start vLLM with --logprobs-mode processed_logprobs")
+    return FolderTransfer(accelerator, connection, root, info.dtype)
 
 
-def _gap(first: Sequence[float], second: Sequence[float]) -> float:
-    return fmean(abs(a - b) for a, b in zip(first, second, strict=True))
+def _what_adapters_need(settings: VllmSettings) -> str:
+    if settings.url:
+        return (
+            "which needs a server started with VLLM_ALLOW_RUNTIME_LORA_UPDATING=1, --enable-lora and a --max-lora-rank "
+            "of at least train.lora_rank"
+        )
+    return 'which needs train.dtype = "bfloat16" and a train.lora_rank of at most 512'

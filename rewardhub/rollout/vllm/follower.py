@@ -1,0 +1,75 @@
+"""The sampler that keeps a vLLM server's weights those of the trainer."""
+
+import time
+from collections.abc import Sequence
+from functools import partial
+
+import torch
+from accelerate import Accelerator
+
+from rewardhub.errors import RewardHubError
+from rewardhub.rollout.sampler import SampledGroups, TrainingSampler, Weights
+from rewardhub.rollout.settings import SamplingSettings
+from rewardhub.rollout.vllm.checks import Checks
+from rewardhub.rollout.vllm.client import VllmSampler
+from rewardhub.rollout.vllm.processes import on_main
+from rewardhub.rollout.vllm.transfer import Transfer
+
+_RESET_PAUSES = (0, 0.1, 0.5, 2)
+_OFFLOAD_WEIGHTS, _DISCARD_WEIGHTS = 1, 2  # vLLM's sleep levels; both discard the key-value cache
+
+
+class SyncedVllm(TrainingSampler):
+    """Samples from vLLM, and sends it the weights after each update. On shared devices it sleeps through updates."""
+
+    def __init__(
+        self, accelerator: Accelerator, client: VllmSampler, transfer: Transfer, checks: Checks, shares_devices: bool
+    ) -> None:
+        self._accelerator, self._client, self._transfer, self._checks = accelerator, client, transfer, checks
+        self.samples_during_updates = not shares_devices
+        self.has_followed = False
+        self._is_asleep = False
+
+    def sample_groups(self, prompts: Sequence[list[int]], settings: SamplingSettings, seed: int) -> SampledGroups:
+        assert not self._is_asleep, "a sleeping server would hold the requests until they time out"
+        return self._client.sample_groups(prompts, settings, seed)
+
+    def make_room(self) -> None:
+        if self.samples_during_updates or self._is_asleep:
+            return
+        level = _OFFLOAD_WEIGHTS if self._transfer.sends_adapter else _DISCARD_WEIGHTS
+        on_main(self._accelerator, partial(self._post, f"/sleep?level={level}"))
+        self._is_asleep = True
+
+    def follow(self, weights: Weights, version: int) -> dict[str, float]:
+        started, self.has_followed = time.monotonic(), True
+        [expected] = weights.logprobs([self._checks.probe], 1.0)
+        self._accelerator.wait_for_everyone()  # another process may still be sampling from the old weights
+        # The key-value cache comes back last, so that its memory is free while the weights cross.
+        self._wake("weights")
+        self._client.adapter = self._transfer.send(weights)
+        self._wake("kv_cache")
+        self._client.policy_version, self._is_asleep = version, False
+        on_main(self._accelerator, self._reset_prefix_cache)
+        gap = on_main(self._accelerator, partial(self._checks.check_weights, expected.tolist()))
+        return {"sync_gap": gap, "sync_seconds": time.monotonic() - started}
+
+    def check_gap(self, gap: float, when: str) -> None:
+        self._checks.check_gap(gap, when)
+
+    def _wake(self, part: str) -> None:
+        if self._is_asleep:
+            torch.cuda.empty_cache()  # vLLM is another process, and cannot use memory that this one has cached
+            on_main(self._accelerator, partial(self._post, f"/wake_up?tags={part}"))
+
+    def _post(self, path: str) -> None:
+        self._client.connection.post(path)
+
+    def _reset_prefix_cache(self) -> None:
+        """Drop the keys and values of the old weights. vLLM refuses, with a 200, while any of them are in use."""
+        for pause in _RESET_PAUSES:
+            time.sleep(pause)
+            reply = self._client.connection.post("/reset_prefix_cache")
+            if not reply.content or reply.json()["success"]:  # older versions answer with no body
+                return
+        raise RewardHubError(f"{self._client.url} cannot reset its prefix cache: it must serve this run alone")
