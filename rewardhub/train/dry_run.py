@@ -1,7 +1,7 @@
 """`train --dry-run`: everything that can be checked before a run, with no weights loaded and nothing written."""
 
-from collections.abc import Callable, Iterator
-from contextlib import ExitStack, contextmanager
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import ExitStack, closing, contextmanager
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
@@ -17,6 +17,9 @@ from rewardhub.rewards.distillation import check_teacher
 from rewardhub.rewards.signal import checked_source
 from rewardhub.rewards.source import RewardSource
 from rewardhub.rollout.policy import PolicyText
+from rewardhub.rollout.vllm.client import VllmSampler
+from rewardhub.rollout.vllm.launch import program_of
+from rewardhub.rollout.vllm.settings import VllmSettings
 from rewardhub.rpc.client import Client
 from rewardhub.runs.folder import check_out, with_recorded_settings
 from rewardhub.train.memory import Hardware, MemoryPlan, Planner
@@ -27,7 +30,8 @@ from rewardhub.train.zero import zero_stage
 from rewardhub.types import Abstention, Group, Reason, Rollout
 
 _GIB = 2**30
-_LEAST_SAVING = 0.02  # of the peak; a change that saves less is not worth naming
+
+Change = Callable[[Recipe, Hardware], tuple[Recipe, Hardware]]
 
 
 def dry_run(recipe: Recipe, out: Path, resume: bool, show: Callable[[str], None]) -> None:
@@ -55,6 +59,8 @@ def dry_run(recipe: Recipe, out: Path, resume: bool, show: Callable[[str], None]
     if plan.peak > hardware.usable:
         raise InputError(f"the recipe does not fit. {_advice(planner, recipe, hardware)}")
 
+    if vllm := recipe.sampling.vllm:
+        _check_vllm(vllm, policy, longest + max(recipe.sampling.max_tokens, recipe.eval_sampling.max_tokens))
     with _outlined_client(recipe) as client:
         scorer = checked_source(client, policy.tokenizer, recipe.reward, recipe.sampling).scorer
         if held_out:
@@ -93,23 +99,27 @@ def _described(plan: MemoryPlan, hardware: Hardware) -> str:
 
 
 def _advice(planner: Planner, recipe: Recipe, hardware: Hardware) -> str:
-    """Make changes one after another, those that cost the least first, until the run fits."""
-    made, peak = [], planner.plan(recipe, hardware).peak
-    for words, change in _changes(recipe, hardware):
-        changed = change(recipe, hardware)
-        if (lower := planner.plan(*changed).peak) < (1 - _LEAST_SAVING) * peak or lower <= hardware.usable:
-            (recipe, hardware), peak = changed, lower
-            made.append(words)
-        if peak <= hardware.usable:
-            return f"It would, at {peak / _GIB:.1f} GiB, with {' and '.join(made)}"
-    remedy = "take a smaller model, fewer max_tokens, or more GPUs under ZeRO 3"
-    return f"No setting brings it below {peak / _GIB:.1f} GiB: {remedy}"
+    """Name changes with which the run fits: from all that are known, drop each that is not needed, costliest first."""
 
+    def peak_with(changes: Iterable[Change]) -> float:
+        changed = recipe, hardware
+        for change in changes:
+            changed = change(*changed)
+        return planner.plan(*changed).peak
 
-Change = Callable[[Recipe, Hardware], tuple[Recipe, Hardware]]
+    needed = dict(_changes(recipe, hardware))
+    if (lowest := peak_with(needed.values())) > hardware.usable:
+        remedy = "take a smaller model, fewer max_tokens, or more GPUs under ZeRO 3"
+        return f"No setting brings it below {lowest / _GIB:.1f} GiB: {remedy}"
+    for words in reversed(list(needed)):
+        if peak_with(change for other, change in needed.items() if other != words) <= hardware.usable:
+            del needed[words]
+    return f"It would, at {peak_with(needed.values()) / _GIB:.1f} GiB, with {' and '.join(needed)}"
 
 
 def _changes(recipe: Recipe, hardware: Hardware) -> Iterator[tuple[str, Change]]:
+    """Yield each change that can save memory, in words and as a function, with the least costly first."""
+
     def setting(section: str, **values: Any) -> Change:
         return lambda recipe, hardware: (_changed(recipe, section, **values), hardware)
 
@@ -135,6 +145,15 @@ def _changes(recipe: Recipe, hardware: Hardware) -> Iterator[tuple[str, Change]]
 
 def _changed(recipe: Recipe, section: str, **values: Any) -> Recipe:
     return recipe.model_copy(update={section: getattr(recipe, section).model_copy(update=values)})
+
+
+def _check_vllm(settings: VllmSettings, policy: PolicyText, context_length: int) -> None:
+    """Find the running server and see that its context is long enough, or find the program that would start one."""
+    if settings.url:
+        with closing(VllmSampler(settings, policy.end_ids)) as server:
+            server.check_window(context_length)
+    else:
+        program_of(settings)
 
 
 @contextmanager

@@ -45,7 +45,7 @@ class Launch:
 
     def command(self, port: int) -> list[str]:
         """Return the whole command line. The model follows the program, unless `{model}` gives it another place."""
-        words = self._program()
+        words = program_of(self.settings)
         if not any("{model}" in word for word in words):
             words.append("{model}")
         words = [word.replace("{port}", str(port)).replace("{model}", self.workload.model) for word in words]
@@ -58,7 +58,7 @@ class Launch:
             if name not in _DROPPED_VARIABLES and not name.startswith(_DROPPED_PREFIXES):
                 variables[name] = value
         # vLLM compiles kernels with programs from its own environment, which has not been activated.
-        variables["PATH"] = os.pathsep.join([str(Path(self._program()[0]).parent), *os.get_exec_path()])
+        variables["PATH"] = os.pathsep.join([str(Path(program_of(self.settings)[0]).parent), *os.get_exec_path()])
         variables["VLLM_SERVER_DEV_MODE"] = "1"
         if self.gpus:
             variables["CUDA_VISIBLE_DEVICES"] = ",".join(self.gpus)
@@ -67,20 +67,6 @@ class Launch:
         if self.settings.transfer == "ipc":
             variables["VLLM_ALLOW_INSECURE_SERIALIZATION"] = "1"  # CUDA's memory handles cross as pickles
         return variables
-
-    def _program(self) -> list[str]:
-        if self.settings.command is None:
-            if not find_spec("vllm"):
-                raise InputError(
-                    "vllm is not installed: it comes with the extra rewardhub[vllm]. To use another environment's, "
-                    'set sampling.vllm.command = ["/path/to/bin/vllm", "serve"]'
-                )
-            return [sys.executable, "-m", "vllm.entrypoints.cli.main", "serve"]
-        name, *arguments = self.settings.command
-        path = shutil.which(os.path.expanduser(name))
-        if not path:
-            raise InputError(f"sampling.vllm.command: {name} is not a program that can be run")
-        return [os.path.abspath(path), *arguments]
 
     def _flags(self) -> list[str]:
         settings, workload = self.settings, self.workload
@@ -107,3 +93,19 @@ class Launch:
         if settings.transfer != "folder":
             flags.append(f"--weight-transfer-config={json.dumps({'backend': settings.transfer})}")
         return flags
+
+
+def program_of(settings: VllmSettings) -> list[str]:
+    """Return the words that start vLLM, or raise if there is no such program."""
+    if settings.command is None:
+        if not find_spec("vllm"):
+            raise InputError(
+                "vllm is not installed: it comes with the extra rewardhub[vllm]. To use another environment's, "
+                'set sampling.vllm.command = ["/path/to/bin/vllm", "serve"]'
+            )
+        return [sys.executable, "-m", "vllm.entrypoints.cli.main", "serve"]
+    name, *arguments = settings.command
+    path = shutil.which(os.path.expanduser(name))
+    if not path:
+        raise InputError(f"sampling.vllm.command: {name} is not a program that can be run")
+    return [os.path.abspath(path), *arguments]
