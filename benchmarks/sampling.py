@@ -26,7 +26,9 @@ def sampling(workload: Workload) -> None:
     model = load_network(AutoModelForCausalLM, workload.language_model, workload.dtype).to(workload.device)
     paths = FastPaths()
     if workload.compiles:
-        Logprobs(model.requires_grad_(False)).speed_up(paths, compiles=True)
+        logprobs = Logprobs(model.requires_grad_(False))
+        logprobs.speed_up(paths)
+        logprobs.compile_layers(paths, 1.0)
     sampler = LocalSampler(model, [], paths)
     prompts, lengths = workload.prompts(4 * workload.size), workload.lengths(4 * workload.size * GROUP_SIZE)
     requests = [Request(tuple(prompts[n // GROUP_SIZE]), n, length) for n, length in enumerate(lengths)]

@@ -8,6 +8,7 @@ from unittest.mock import patch
 
 import torch
 from helpers import Interrupted, interrupted_at, random_batch
+from safetensors.torch import load_file
 from transformers import AutoModelForCausalLM
 
 from rewardhub.errors import RewardHubError
@@ -28,21 +29,27 @@ CASES = {
     "idle": (0, {"average": "sequence", "max_grad_norm": 0.01}),
     "lora": (4, {"lora_rank": 2, "kl": 0.1, "epochs": 2, "gradient_checkpointing": True}),
     "bfloat16": (1, {"dtype": "bfloat16", "kl": 0.1}),
+    "lora in bfloat16": (1, {"dtype": "bfloat16", "lora_rank": 2}),
+    "linear attention": (1, {}),  # whose layers read their children's weights, and cannot be packed
     "small steps in bfloat16": (1, {"dtype": "bfloat16", "learning_rate": 1e-6}),
 }
 
 
-def updates(base, case, fault=1.0):
+def base_of(bases, case):
+    return bases["hybrid" if case == "linear attention" else "llama"]
+
+
+def updates(bases, case, fault=1.0):
     """The measures of two steps, and the weights after them."""
     taught, settings = CASES[case]
     accelerator = start_accelerator()
     with loading_sharded(accelerator):
-        model = AutoModelForCausalLM.from_pretrained(base, attention_dropout=0.5).eval()
+        model = AutoModelForCausalLM.from_pretrained(base_of(bases, case), attention_dropout=0.5).eval()
     assert {is_sharded(weight) for weight in model.parameters()} == {zero_stage(accelerator) == 3}
     torch.manual_seed(0)
     settings = TrainSettings(**{"steps": 2, "learning_rate": 1e-3, "pack_tokens": 16} | settings)
     learner, measures = Learner(accelerator, model, settings, temperature=0.7), []
-    assert not learner.fast_paths.fallbacks
+    assert set(learner.fast_paths.fallbacks) == ({"packing"} if case == "linear attention" else set())
     for step in range(2):
         rows = enumerate(random_batch(8, step))
         batch = [each.with_advantages(each.advantages * fault * (row < 4 + taught)) for row, each in rows]
@@ -50,15 +57,16 @@ def updates(base, case, fault=1.0):
         with patch.dict(LOGITS_AT_ONCE, cpu=5 * model.config.vocab_size):
             measures.append(learner.learn(batch[accelerator.process_index * share :][:share]))
     trained = merged(model, weights) if (weights := learner.optimizer.state_dict(model, "float32")) else {}
+    stored = load_file(f"{base_of(bases, case)}/model.safetensors")
     with learner.whole_model() as whole:  # what each process would sample from
         logits = whole(torch.tensor([[1, 2, 3]])).logits.detach().float()
-    return measures, {name: w for name, w in trained.items() if name != "lm_head.weight"}, logits
+    return measures, {name: w for name, w in trained.items() if name in stored}, logits
 
 
 def main(folder):
     plan = json.loads((folder / "plan.json").read_text())
     rank = start_accelerator().process_index
-    results = {case: updates(plan["base"], case) for case in CASES}
+    results = {case: updates(plan["bases"], case) for case in CASES}
     for name, run, recipe in (("grpo", train, Recipe(**plan["grpo"])), ("prm", train_prm, PrmRecipe(**plan["prm"]))):
         run(recipe, folder / name)
         with suppress(Interrupted), interrupted_at(3):
@@ -66,7 +74,7 @@ def main(folder):
         results[f"{name} states"] = [path.name for path in folder.glob(f"{name}-resumed/state/*")]
         run(recipe, folder / f"{name}-resumed", resume=True)
     try:
-        updates(plan["base"], "uneven", fault=float("nan"))
+        updates(plan["bases"], "uneven", fault=float("nan"))
     except RewardHubError as error:
         results["fault"] = str(error)
     torch.save(results, folder / f"rank-{rank}.pt")

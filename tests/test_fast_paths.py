@@ -2,6 +2,7 @@
 
 import math
 import random
+from functools import partial
 from itertools import pairwise
 
 import pytest
@@ -11,12 +12,14 @@ from helpers import PACKED, fast_logprobs, random_batch, tiny_lm
 from rewardhub.models import flash
 from rewardhub.models.attention import Attention, laid_out
 from rewardhub.models.fast_paths import FastPaths
-from rewardhub.models.logprobs import Logprobs
 from rewardhub.models.packing import pack_paths
 from rewardhub.models.tree import passes
 from rewardhub.rollout import builtin, decoder
-from rewardhub.rollout.builtin import LocalSampler
+from rewardhub.rollout.builtin import LocalSampler, SharedSampler
 from rewardhub.rollout.settings import SamplingSettings
+from rewardhub.train.learner import Learner
+from rewardhub.train.processes import start_accelerator
+from rewardhub.train.recipe import TrainSettings
 
 CPU = torch.device("cpu")
 
@@ -97,7 +100,7 @@ def test_the_gpus_way_of_sampling_writes_the_same_rollouts(architecture, request
     plain = dict(LocalSampler(model, range(4)).sample_groups(prompts, settings, 0))
     request.getfixturevalue("kernel")
     fast = dict(LocalSampler(model, range(4), paths := FastPaths()).sample_groups(prompts, settings, 0))
-    assert not paths.fallbacks
+    assert set(paths.fallbacks) == ({"FlashAttention for packs"} if architecture == "gpt_oss" else set())
     for index, group in plain.items():
         assert [each.response for each in fast[index]] == [each.response for each in group]
         assert [each.logprobs for each in fast[index]] == [pytest.approx(each.logprobs, abs=1e-3) for each in group]
@@ -172,6 +175,23 @@ def test_rounding_in_bfloat16_fails_no_check(architecture):
 @pytest.mark.parametrize("compiler", [broken, lambda function, **_: lambda *a, **k: -function(*a, **k)])
 def test_layers_that_compile_wrongly_are_put_back(monkeypatch, compiler):
     monkeypatch.setattr(torch, "compile", compiler)
-    (ours := Logprobs(tiny_lm("llama"))).speed_up(paths := FastPaths(), compiles=True)
+    (ours := fast_logprobs(tiny_lm("llama"))).compile_layers(paths := FastPaths(), 1.0)
     assert list(paths.fallbacks) == ["compiled layers"]
     assert ours(random_batch(), 1.0).equal(fast_logprobs(tiny_lm("llama"))(random_batch(), 1.0))
+
+
+def test_compiled_layers_sample_and_learn_as_plain_ones_do(monkeypatch):
+    """Through torch's tracer, but without generating kernels, which takes minutes on a CPU."""
+    monkeypatch.setattr(torch, "compile", partial(torch.compile, backend="eager"))
+    responses, measures = [], []
+    for compiles in (False, True):
+        settings = TrainSettings(steps=1, compile=compiles, gradient_checkpointing=True)
+        learner = Learner(start_accelerator(), tiny_lm("llama"), settings, 1.0)
+        sampler = SharedSampler(learner, [], learner.fast_paths)
+        [(_, group)] = sampler.sample_groups([[3, 4]], SamplingSettings(problems=1, group_size=3, max_tokens=5), 0)
+        responses.append([each.response for each in group])
+        measures.append(learner.learn(random_batch()))
+        assert not learner.fast_paths.fallbacks
+    assert responses[1] == responses[0]
+    assert measures[1] == pytest.approx(measures[0], rel=1e-4)
+    torch.compiler.reset()

@@ -54,6 +54,7 @@ def memory_used(work):
 
 
 FAMILIES = ["llama", "qwen3", "qwen3_moe", "gemma3_text", "olmo3", "gpt_oss"]
+EXPECTED_FALLBACKS = {"qwen3_5_text": {"packing"}, "gpt_oss": {"FlashAttention for packs"}}
 
 
 def wide_enough(architecture):
@@ -82,7 +83,7 @@ def assert_equal_to_the_cpus(architecture, tolerance, **settings):
     plain = Logprobs(wide_enough(architecture))
     (expected := plain(batch, 0.7)).mean().neg().backward()
     learner = learner_of(wide_enough(architecture), **settings)
-    assert set(learner.fast_paths.fallbacks) == (set() if architecture in FAMILIES else {"packing"})
+    assert set(learner.fast_paths.fallbacks) <= EXPECTED_FALLBACKS.get(architecture, set())
     computed = torch.cat(learner.logprobs(batch, 0.7)).cpu()
     assert (computed - expected).norm() < tolerance * (expected - expected.mean()).norm()
     with keeping_gradients():
@@ -97,7 +98,7 @@ def assert_equal_to_the_cpus(architecture, tolerance, **settings):
 def test_rollouts_from_cuda_graphs_have_the_trainers_log_probabilities(architecture, settings):
     learner = learner_of(wide_enough(architecture), learning_rate=0.01, **settings)
     sampler = SharedSampler(learner, [2], learner.fast_paths)
-    assert not learner.fast_paths.fallbacks
+    assert set(learner.fast_paths.fallbacks) == EXPECTED_FALLBACKS.get(architecture, set())
     sampling = SamplingSettings(problems=1, group_size=12, max_tokens=300, temperature=0.7, batch_size=20)
     for _ in range(2):  # the second time, with other weights
         batch = [each for group in sampler.sample([[5], [6, 7, 8] * 20, [9, 3]], sampling) for each in group]

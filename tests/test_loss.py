@@ -165,8 +165,8 @@ def passes_of_later_calls(monkeypatch):
 @pytest.mark.parametrize(
     ("architecture", "settings", "sizes"),
     [
-        ("llama", {"pack_tokens": 25}, [3, 2, 1]),  # a pass counts its prompt once: 10 + 3 * 5
-        ("llama", {"pack_tokens": 25, "micro_batch_size": 2}, [2, 2, 1, 1]),
+        ("llama", {"pack_tokens": 26}, [3, 2, 1]),  # the prompt once, 3 * 5, and 1 for the copies of its keys
+        ("llama", {"pack_tokens": 26, "micro_batch_size": 2}, [2, 2, 1, 1]),
         ("llama", {"micro_batch_size": 4}, [4, 2]),
         ("llama", {}, [6]),
         ("bloom", {"pack_tokens": 30}, [2, 2, 1, 1]),  # with padding, each row has the prompt
@@ -244,6 +244,12 @@ def test_bfloat16_passes_keep_an_update_that_they_could_not_hold(tmp_path):
     change = (flat(AutoModelForCausalLM.from_pretrained(tmp_path).state_dict()) - flat(start.state_dict())).abs()
     assert (change > 0).float().mean() > 0.9
     assert change.max() < 1.2e-6
+
+
+def test_a_bfloat16_run_saves_frozen_weights_as_they_were(tmp_path):
+    learner = Learner(start_accelerator(), tiny_lm("llama"), TrainSettings(steps=1, dtype="bfloat16", lora_rank=2), 1.0)
+    learner.save(tmp_path, "float32")
+    assert flat(AutoModelForCausalLM.from_pretrained(tmp_path).state_dict()).equal(flat(tiny_lm("llama").state_dict()))
 
 
 def test_a_saved_state_holds_the_master_weights(tmp_path):

@@ -10,9 +10,9 @@ from types import SimpleNamespace
 import numpy as np
 import pytest
 import torch
-from helpers import ROOT, flat, rows_of, weights
+from helpers import ROOT, flat, rows_of, tiny_lm, weights
 from pytest import approx
-from ranks import CASES, updates
+from ranks import CASES, base_of, updates
 from safetensors.torch import load_file
 
 from benchmarks.commands import free_port
@@ -38,15 +38,21 @@ def commands(launcher):
     return [[*launch, f"--machine_rank={rank}"] for rank in range(2)] if "nodes" in launcher else [launch]
 
 
+@pytest.fixture(scope="module")
+def bases(tmp_path_factory, small_llama):
+    tiny_lm("qwen3_5_text", initializer_range=0.05).save_pretrained(hybrid := tmp_path_factory.mktemp("hybrid"))
+    return {"llama": small_llama, "hybrid": str(hybrid)}
+
+
 @pytest.fixture(scope="module", params=["plain", "zero2-nodes", "zero3"])
-def ranks(request, tmp_path_factory, small_llama, lab_policy, lab_problems, address):
+def ranks(request, tmp_path_factory, bases, lab_policy, lab_problems, address):
     folder = tmp_path_factory.mktemp("ranks")
     rows = (
         {"prompt": f"{n} + 1", "completions": [f"{n}", f"= {n % 3}"], "labels": [True, n % 3 > 0]} for n in range(11)
     )
     write_json_lines(folder / "labels.jsonl", rows)
     plan = {
-        "base": small_llama,
+        "bases": bases,
         "grpo": {
             "policy": {"model": lab_policy, "prompt": "{problem}\n"},
             "data": {"train": str(lab_problems)},
@@ -77,10 +83,10 @@ def assert_same_change(ours, theirs, start, tolerance=0.01):
 
 
 @pytest.mark.parametrize("case", CASES)
-def test_the_update_is_that_of_one_process(ranks, small_llama, case):
-    expected_measures, expected, expected_logits = updates(small_llama, case)
+def test_the_update_is_that_of_one_process(ranks, bases, case):
+    expected_measures, expected, expected_logits = updates(bases, case)
     tolerance = 0.1 if "bfloat16" in case else 0.001
-    start = flat(load_file(f"{small_llama}/model.safetensors"))
+    start = flat(load_file(f"{base_of(bases, case)}/model.safetensors"))
     assert_same_change(flat(ranks.results[0][case][1]), flat(expected), start, tolerance)
     for results in ranks.results:
         measures, _, logits = results[case]

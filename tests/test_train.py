@@ -19,14 +19,17 @@ from rewardhub import Group, RewardSource, Scalar
 from rewardhub.errors import InputError, RewardHubError
 from rewardhub.lab.task import Problem
 from rewardhub.models.logprobs import Logprobs
+from rewardhub.plumbing.config import read_config
 from rewardhub.rewards.signal import Signal
 from rewardhub.rollout.policy import Policy
 from rewardhub.rollout.settings import PolicySettings, SamplingSettings
 from rewardhub.rollout.trajectory import Trajectory
+from rewardhub.runs.folder import with_recorded_settings
 from rewardhub.scorers.base import Scorer
 from rewardhub.server.config import Limits, LoadedScorers, ServerConfig
 from rewardhub.server.run import background_server
 from rewardhub.train.batches import Batch
+from rewardhub.train.recipe import Recipe
 from rewardhub.types import GroupResults, Kind, ScorerInfo
 
 
@@ -283,6 +286,14 @@ def test_a_step_logs_its_entropy_and_rate_in_a_readable_line(train, lab_policy, 
     assert first["entropy"] == approx(-Logprobs(policy.model)(sampled, 1.0).mean().item(), rel=1e-4)
     assert (first["learning_rate"], second["learning_rate"]) == (5e-4, 1e-3)
     assert re.search(r"step 1/2: accuracy [\d.]+%, .* s: sample [\d.]+, .* \| 0:\d\d:\d\d left", caplog.text)
+
+
+def test_a_resumed_run_keeps_the_batch_sizes_that_it_began_with(train, tmp_path):
+    run = train("train.micro_batch_size=3", "sampling.batch_size=5")
+    resumed = with_recorded_settings(
+        run, Recipe(**read_config(tmp_path / "recipe.toml", ["sampling.batch_size=7"])), True
+    )
+    assert (resumed.train.micro_batch_size, resumed.sampling.batch_size) == (3, 7)
 
 
 def test_a_fast_path_that_is_not_taken_is_recorded(train, monkeypatch):

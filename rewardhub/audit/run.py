@@ -113,7 +113,7 @@ def _signal(client: Client, policy: Policy, recipe: Recipe) -> Signal:
         return logprobs.of_each(trajectories, recipe.sampling.temperature, recipe.train.pass_limits(best_device()))
 
     return make_signal(
-        recipe, checked_source(client, policy.tokenizer, recipe.reward, recipe.sampling), policy, student
+        recipe, checked_source(client, policy.tokenizer, recipe.reward, recipe.sampling), policy, student, fallbacks={}
     )
 
 

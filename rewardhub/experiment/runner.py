@@ -1,6 +1,7 @@
 """Trains an experiment's unfinished runs, several at a time."""
 
 import logging
+import math
 import os
 import shutil
 from collections import deque
@@ -11,6 +12,7 @@ from rewardhub.errors import InputError
 from rewardhub.experiment.folder import RunSlot, run_slots
 from rewardhub.experiment.recipe import Experiment
 from rewardhub.experiment.worker import Worker
+from rewardhub.rollout.settings import RUNS_PER_GPU
 from rewardhub.runs.folder import FinishedRun
 
 log = logging.getLogger(__name__)
@@ -74,7 +76,11 @@ def _environments(workers: int | None, runs: int) -> list[dict[str, str]]:
     workers = workers or len(gpus) or cores
     # Not by the number of runs left: sums in another order would give other weights after a restart.
     threads = {"OMP_NUM_THREADS": str(max(1, cores // workers)), "TOKENIZERS_PARALLELISM": "false"}
-    return [threads | ({"CUDA_VISIBLE_DEVICES": gpus[n % count]} if gpus else {}) for n in range(min(workers, runs))]
+    started = min(workers, runs)
+    if not gpus:
+        return [threads] * started
+    sharing = {RUNS_PER_GPU: str(math.ceil(started / count))}
+    return [threads | sharing | {"CUDA_VISIBLE_DEVICES": gpus[n % count]} for n in range(started)]
 
 
 def _progress(slot: RunSlot, experiment: Experiment) -> str:

@@ -7,7 +7,8 @@ other numbers without complaint. So none is trusted by name: one that fails or d
 import logging
 import math
 import random
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from typing import Any
 
 import torch
@@ -26,6 +27,9 @@ _PROMPT = (3, 4, 5, 6, 7)
 PROBE_PATHS: list[TokenPath] = [(_PROMPT, (4, 3, 6)), (_PROMPT, (7, 5, 3, 4)), ((6, 5), (7, 3, 5))]
 
 
+COMPILED_LAYERS = "compiled layers"
+
+
 class Disagreement(Exception):
     """A fast path does not compute what the plain one does."""
 
@@ -33,23 +37,39 @@ class Disagreement(Exception):
 class FastPaths:
     """Runs the checks for one model, and keeps the reason why each fast path that failed is not used."""
 
-    def __init__(self) -> None:
-        self.fallbacks: dict[str, str] = {}
+    def __init__(self, whose: str = "", fallbacks: dict[str, str] | None = None) -> None:
+        """`whose` begins the names under which a second model's failures are added to the first one's `fallbacks`."""
+        self._whose, self.fallbacks = whose, {} if fallbacks is None else fallbacks
+        self.taken: set[str] = set()
 
     def allows(self, name: str, check: Callable[[], object]) -> bool:
-        """Return whether `check` runs without error. A failure is logged once, and stands for later calls."""
-        if name not in self.fallbacks:
-            try:
-                check()
-            except Exception as error:
-                reason = str(error) if isinstance(error, Disagreement) else f"{type(error).__name__}: {error}"
-                self.fallbacks[name] = " ".join(reason.split())[:300]
-                log.warning("taking a slower path, without %s: %s", name, self.fallbacks[name])
-        return name not in self.fallbacks
+        """Return whether `check` runs without error. A failure stands for later calls too."""
+        if self._whose + name in self.fallbacks:
+            return False
+        try:
+            check()
+        except Exception as error:
+            self.refuse(name, str(error) if isinstance(error, Disagreement) else f"{type(error).__name__}: {error}")
+            return False
+        self.taken.add(name)
+        return True
 
-    def allows_flash(self, device: torch.device, dtype: torch.dtype) -> bool:
-        """Return whether packs can be computed by FlashAttention on this device."""
-        return flash.is_available(device, dtype) and self.allows("FlashAttention", lambda: _check_flash(device, dtype))
+    def refuse(self, name: str, reason: str) -> None:
+        """Record that a fast path is not taken, and say so the first time."""
+        if (name := self._whose + name) not in self.fallbacks:
+            self.fallbacks[name] = " ".join(reason.split())[:300]
+            log.warning("taking a slower path, without %s: %s", name, self.fallbacks[name])
+
+    def allows_flash(self, model: Any) -> bool:
+        """Return whether FlashAttention works on this model's device and in its precision."""
+        device, dtype = model.device, model.dtype
+        if not (
+            flash.is_available(device, dtype) and self.allows("FlashAttention", lambda: _check_flash(device, dtype))
+        ):
+            return False
+        if any(hasattr(module, "sinks") for module in model.modules()):
+            self.refuse("FlashAttention for packs", "the kernel has no gradient for attention sinks")
+        return True
 
     def allows_packing(self, model: Any) -> bool:
         """Return whether this transformers model computes each sequence of a pack as it would alone."""
@@ -69,6 +89,13 @@ def long_probe_paths() -> list[TokenPath]:
     return [(_PROMPT, tuple(rng.choices(_PROMPT, k=length))) for length in range(45, 80)]
 
 
+@contextmanager
+def uncompiled() -> Iterator[None]:
+    """Run compiled layers as plain ones, where there is too little work to repay compiling another variant."""
+    with torch.compiler.set_stance("force_eager"):
+        yield
+
+
 def probe_pack() -> Pack:
     """Return a tiny pack with a fork and a second root."""
     [pack] = pack_paths(PROBE_PATHS, math.inf)
@@ -78,17 +105,19 @@ def probe_pack() -> Pack:
 def _check_flash(device: torch.device, dtype: torch.dtype) -> None:
     """Compare outputs and gradients with those computed block by block, with and without a sliding window."""
     pack, generator, layer = probe_pack(), torch.Generator().manual_seed(0), torch.nn.Module()
-    states = [torch.randn(len(pack.token_ids), 2, 16, generator=generator).to(device, dtype) for _ in range(3)]
+    shapes = [(len(pack.token_ids), heads, 16) for heads in (4, 2, 2)]  # two query heads share each key head
+    states = [torch.randn(shape, generator=generator).to(device, dtype) for shape in shapes]
     query, key, value = (each.requires_grad_() for each in states)
     for window in (None, 3):
         results = []
         for uses_flash in (True, False):
             [inputs] = passes(pack, device, uses_flash)
             with torch.enable_grad():
-                output = inputs["layout"].attend(Attention(layer, query, key, value, window=window))
+                output = inputs["layout"].attend(Attention(layer, query, key, value, scale=0.4, window=window))
                 gradients = torch.autograd.grad(output.square().sum(), states)
-            results.append(torch.stack([output.detach(), *gradients]).flatten(1))
-        require_close(results[0], results[1], ROUNDING[dtype], "its outputs or gradients")
+            results.append([output.detach(), *gradients])
+        for computed, expected in zip(*results, strict=True):
+            require_close(computed.flatten(), expected.flatten(), ROUNDING[dtype], "its outputs or gradients")
 
 
 class _Watched:
@@ -104,6 +133,7 @@ class _Watched:
 
 
 @torch.no_grad()
+@uncompiled()
 def _check_packing(model: Any) -> None:
     """Compare the last hidden states of a pack with those of its sequences run alone."""
     config, body, device = model.config.get_text_config(), model.base_model, model.device

@@ -30,6 +30,7 @@ def causal(
     Sequence `n` has the queries from `query_bounds[n]` to `query_bounds[n + 1]`, and likewise its keys.
     """
     window = {"window_size_left": call.window - 1, "window_size_right": 0} if call.window else {}
+    most_queries = max(most_queries, 2)  # at 1 the kernel takes a path that is meant for decoding
     states, sizes = (call.query, call.key, call.value), (query_bounds, key_bounds, most_queries, most_keys)
     kernel = torch.ops.aten._flash_attention_forward
     return kernel(*states, *sizes, call.dropout, is_causal=True, return_debug_mask=False, scale=call.scale, **window)[0]

@@ -10,7 +10,11 @@ from transformers.modeling_layers import GradientCheckpointingLayer
 
 from rewardhub.errors import InputError
 from rewardhub.models.copies import is_sharded
-from rewardhub.models.fast_paths import ROUNDING, Disagreement, FastPaths, require_close
+from rewardhub.models.fast_paths import COMPILED_LAYERS, ROUNDING, Disagreement, FastPaths, require_close
+
+# torch stops compiling a function after 8 variants. Training, the reference and sampling each need their own of the
+# few wrappers that transformers puts around every part of a layer.
+_COMPILED_VARIANTS = 64
 
 # ZeRO 3 has emptied the weights by the time that torch would compare their shapes.
 recomputed = partial(checkpoint, use_reentrant=False, determinism_check="none")
@@ -33,7 +37,7 @@ def recompute_layers(model: Any, **checkpoint_options: Any) -> None:
 
 
 def compile_layers(
-    model: Any, probe: Callable[[], torch.Tensor], fast_paths: FastPaths, also: Sequence[Any] = ()
+    model: Any, probe: Callable[[], list[torch.Tensor]], fast_paths: FastPaths, also: Sequence[Any] = ()
 ) -> None:
     """Compile the model's layers for inputs of any length, and undo that unless `probe` still gives the same rows.
 
@@ -47,10 +51,19 @@ def compile_layers(
         if any(map(is_sharded, model.parameters())):
             raise Disagreement("ZeRO 3 gathers weights in the middle of a layer")
         expected = probe()
+        torch._dynamo.config.recompile_limit = max(torch._dynamo.config.recompile_limit, _COMPILED_VARIANTS)
         for part in parts:
-            part.forward = torch.compile(part.forward, dynamic=True)
-        require_close(probe(), expected, ROUNDING[model.dtype], "the outputs")
+            part.forward = _compiled(part.forward)
+        for computed, plain_rows in zip(probe(), expected, strict=True):
+            require_close(computed, plain_rows, ROUNDING[model.dtype], "the outputs")
 
-    if not fast_paths.allows("compiled layers", compile_and_compare):
+    if not fast_paths.allows(COMPILED_LAYERS, compile_and_compare):
         for part, forward in zip(parts, plain, strict=True):
             part.forward = forward
+
+
+def _compiled(forward: Callable[..., Any]) -> Callable[..., Any]:
+    """Compile a forward pass. If it is recomputed, compile what is recomputed, since tracing cannot enter that."""
+    if isinstance(forward, partial) and forward.func is checkpoint:
+        return partial(checkpoint, _compiled(forward.args[0]), **forward.keywords)
+    return torch.compile(forward, dynamic=True)

@@ -104,8 +104,13 @@ def best_device() -> str:
 
 
 def default_dtype(device: str | None = None) -> Dtype:
-    """Return the precision to use where none is set: bfloat16 on a CUDA device, and float32 on any other."""
-    return "bfloat16" if (device or best_device()).startswith("cuda") else "float32"
+    """Return the precision to use where none is set: bfloat16 on a CUDA device that has it, and otherwise float32."""
+    if not (device or best_device()).startswith("cuda"):
+        return "float32"
+    import torch
+
+    is_too_old = torch.cuda.is_available() and not torch.cuda.is_bf16_supported(including_emulation=False)
+    return "float32" if is_too_old else "bfloat16"
 
 
 def revision_of(model: str) -> str:

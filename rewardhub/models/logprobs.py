@@ -17,6 +17,8 @@ from rewardhub.models.tree import passes
 
 # 256 MB and 1 GB in float32. Each chunk adds to the whole output layer's gradient, which a GPU should do seldom.
 LOGITS_AT_ONCE = {"cpu": 2**26, "cuda": 2**28}
+# Each response attends to a copy of its prompt's keys and values. This many of those take a whole token's memory.
+_KEYS_PER_TOKEN = 16
 
 
 class Response(Protocol):
@@ -53,14 +55,16 @@ class Logprobs(torch.nn.Module):
         self.head = _Head(layer, model.config.get_text_config()) if has_head else None
         self.packs = self.chunks_logits = self._uses_flash = False
 
-    def speed_up(self, fast_paths: FastPaths, compiles: bool = False) -> None:
+    def speed_up(self, fast_paths: FastPaths) -> None:
         """Take each fast path that passes its check. Call this once the model has its device and precision."""
         self.chunks_logits = fast_paths.allows("logits in chunks", self._check_head)
         self.packs = fast_paths.allows_packing(self.model)
-        self._uses_flash = self.packs and fast_paths.allows_flash(self.model.device, self.model.dtype)
-        if compiles:
-            head = [self.head.chunk] if self.head else []
-            compile_layers(self.model, self._probed, fast_paths, also=head)
+        self._uses_flash = self.packs and fast_paths.allows_flash(self.model)
+
+    def compile_layers(self, fast_paths: FastPaths, temperature: float) -> None:
+        """Compile the layers, unless that fails or changes the results. Call this last, so that it checks what runs."""
+        head = [self.head.chunk] if self.head else []
+        compile_layers(self.model, lambda: self._probed(temperature), fast_paths, also=head)
 
     def recompute_layers(self) -> None:
         """Turn gradient checkpointing on. Call this after `speed_up`."""
@@ -99,12 +103,13 @@ class Logprobs(torch.nn.Module):
         return list(torch.cat(values).split([len(each.response) for each in responses]))
 
     def _tokens(self, responses: Sequence[Response]) -> int:
-        """Count the tokens that a pass over these responses computes, any padding included."""
+        """Count the tokens whose memory a pass over these responses takes, any padding included."""
         if not self.packs:
             return len(responses) * max(len(each.prompt) + len(each.response) for each in responses)
         prompts = [each.prompt for each in responses]
         new_prompts = [prompt for prompt, before in zip(prompts, [None, *prompts], strict=False) if prompt != before]
-        return sum(map(len, new_prompts)) + sum(len(each.response) for each in responses)
+        copied_keys = sum(map(len, prompts)) // _KEYS_PER_TOKEN
+        return sum(map(len, new_prompts)) + sum(len(each.response) for each in responses) + copied_keys
 
     def _outputs(self, network: Any, responses: Sequence[Response]) -> torch.Tensor:
         """Return the network's output at each token that precedes a response token."""
@@ -135,13 +140,16 @@ class Logprobs(torch.nn.Module):
         tolerance = 1e-3 + torch.finfo(self.model.dtype).eps  # the two differ by one rounding at most
         require_close(computed, self._outputs(self.model, _PROBES), tolerance, "the logits")
 
-    def _probed(self) -> torch.Tensor:
-        """Return a probe's log-probabilities less their mean. A trained model also runs backwards, to compile that."""
-        values = self([_Probe(*path) for path in long_probe_paths()], 1.0)
-        if values.requires_grad:
-            trained = [weight for weight in self.parameters() if weight.requires_grad]
-            torch.autograd.grad(values.sum(), trained, allow_unused=True)
-        return (values - values.mean()).detach()[None]
+    def _probed(self, temperature: float) -> list[torch.Tensor]:
+        """Return a probe's log-probabilities less their mean and, if the model is trained, each gradient's norm."""
+        probes = [_Probe(*path) for path in long_probe_paths()]
+        with torch.no_grad():
+            values = self(probes, temperature)
+        results = [values - values.mean()]
+        if trained := [weight for weight in self.parameters() if weight.requires_grad]:
+            gradients = torch.autograd.grad(self(probes, temperature).mean(), trained, allow_unused=True)
+            results.append(torch.stack([gradient.norm() for gradient in gradients if gradient is not None]))
+        return results
 
 
 class _Head(torch.nn.Module):

@@ -68,10 +68,10 @@ def check_teacher(name: str, tokenizer: Any) -> None:
         raise InputError(f"reward.teacher: {name} reads the policy's token ids, so it needs the policy's tokenizer")
 
 
-def load_teacher(name: str, dtype: Dtype, device: torch.device | str) -> Logprobs:
-    """Load a teacher whole onto the device."""
+def load_teacher(name: str, dtype: Dtype, device: str, fallbacks: dict[str, str]) -> Logprobs:
+    """Load a teacher whole onto the device, and add the fast paths that it cannot take to `fallbacks`."""
     teacher = Logprobs(load_network(AutoModelForCausalLM, name, dtype).to(device))
-    teacher.speed_up(FastPaths())
+    teacher.speed_up(FastPaths("the teacher's ", fallbacks))
     return teacher
 
 

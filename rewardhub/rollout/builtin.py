@@ -1,20 +1,22 @@
 """The built-in sampler, which runs the transformers model in this process."""
 
+import os
 from collections.abc import Collection, Iterator, Sequence
+from dataclasses import replace
 from typing import Any
 
 import psutil
 import torch
 
 from rewardhub.errors import RewardHubError
-from rewardhub.models.fast_paths import PROBE_PATHS, ROUNDING, Disagreement, FastPaths
-from rewardhub.rollout.decoder import Decoder, Room, Start
+from rewardhub.models.fast_paths import COMPILED_LAYERS, PROBE_PATHS, ROUNDING, Disagreement, FastPaths, uncompiled
+from rewardhub.rollout.decoder import Decoder, Room, Speedups, Start
 from rewardhub.rollout.draws import response_seeds, stream
 from rewardhub.rollout.graphs import refusing_to_wait
 from rewardhub.rollout.padded import PaddedDecoder
 from rewardhub.rollout.sampler import SampledGroups, Sampler, TrainingSampler, Weights
 from rewardhub.rollout.scheduler import Finished, Request, Scheduler, prompt_count
-from rewardhub.rollout.settings import SamplingSettings
+from rewardhub.rollout.settings import RUNS_PER_GPU, SamplingSettings
 from rewardhub.rollout.trajectory import Ending, Trajectory
 
 PLAIN_BATCH = 64  # the most by default on a CPU, which gains little beyond it, and in padded batches
@@ -34,15 +36,21 @@ class LocalSampler(Sampler):
     def __init__(self, model: Any, end_ids: Collection[int], fast_paths: FastPaths | None = None) -> None:
         self._model, self.end_ids, self.version = model, end_ids, 0
         paths, self._bytes_per_token = fast_paths or FastPaths(), 0
-        packs = paths.allows_packing(model)
-        self._uses_flash = self._uses_graphs = False
-        if packs and paths.allows("continuous batching", lambda: self._check(False, False)):
-            self._padded = None
-            if paths.allows_flash(model.device, model.dtype):
-                self._uses_flash = paths.allows("FlashAttention in sampling", lambda: self._check(True, False))
-                self._uses_graphs = self._uses_flash and paths.allows("CUDA graphs", lambda: self._check(True, True))
-        else:
+        self._padded, self._speedups = None, Speedups()
+        if not (paths.allows_packing(model) and self._try(paths, "continuous batching")):
             self._padded = PaddedDecoder(model, end_ids)
+            return
+        if paths.allows_flash(model) and self._try(paths, "FlashAttention in sampling", flash=True):
+            self._try(paths, "CUDA graphs", graphs=True)
+        if COMPILED_LAYERS in paths.taken:
+            self._try(paths, "compiled layers in sampling", compiled=True)
+
+    def _try(self, paths: FastPaths, name: str, **added: bool) -> bool:
+        """Add to the speed-ups that are in use, if the result passes its check."""
+        speedups = replace(self._speedups, **added)
+        if is_allowed := paths.allows(name, lambda: self._check(speedups)):
+            self._speedups = speedups
+        return is_allowed
 
     def sample_groups(self, prompts: Sequence[list[int]], settings: SamplingSettings, seed: int) -> SampledGroups:
         size, groups = settings.group_size, [dict[int, Trajectory]() for _ in prompts]
@@ -66,8 +74,8 @@ class LocalSampler(Sampler):
         torch.cuda.empty_cache()  # the update's blocks are of the wrong sizes for a cache
         room = self._room(requests, batch_size)
         # Each look waits for the device. Between looks a finished rollout's place is idle, so short ones get more.
-        steps = min(1 + room.max_tokens // 128, _MOST_STEPS_BETWEEN_LOOKS) if self._uses_graphs else 1
-        decoder = Decoder(self._model, room, self.end_ids, temperature, self._uses_flash, self._uses_graphs)
+        steps = min(1 + room.max_tokens // 128, _MOST_STEPS_BETWEEN_LOOKS) if self._speedups.graphs else 1
+        decoder = Decoder(self._model, room, self.end_ids, temperature, self._speedups)
         try:
             yield from Scheduler(decoder, requests, steps)
         finally:
@@ -94,23 +102,24 @@ class LocalSampler(Sampler):
         )
 
     @torch.no_grad()
-    def _check(self, uses_flash: bool, uses_graphs: bool) -> None:
+    def _check(self, speedups: Speedups) -> None:
         """Decode a few tokens, and compare their log-probabilities with those of each text run whole."""
         prompts = [sum(path, ()) for path in PROBE_PATHS] + [(5,)]
         requests = [Request(prompt, seed, _PROBE_TOKENS - seed) for seed, prompt in enumerate([prompts[0], *prompts])]
         room = Room(places=3, max_tokens=_PROBE_TOKENS, prompts=3, prompt_tokens=max(map(len, prompts)))
-        if uses_graphs:
-            eager = Decoder(self._model, room, (), 1.0, uses_flash, uses_graphs=False)
+        if speedups.graphs:
+            eager = Decoder(self._model, room, (), 1.0, replace(speedups, graphs=False))
             eager.start([Start(0, 0, (5,), stream(0, room.max_tokens), room.max_tokens)])
             eager.advance([0, 1], 1)  # any set-up that waits for the device happens here
             with refusing_to_wait():
                 eager.advance([0, 1], 1)
-        decoder = Decoder(self._model, room, (), 1.0, uses_flash, uses_graphs)
+        decoder = Decoder(self._model, room, (), 1.0, speedups)
         gaps = []
         for index, tokens, logprobs in Scheduler(decoder, requests, steps_between_looks=2):
             prompt = requests[index].prompt
             ids = torch.tensor([[*prompt, *tokens]], device=self._model.device)
-            logits = self._model(input_ids=ids, use_cache=False).logits[0, len(prompt) - 1 : -1].float().cpu()
+            with uncompiled():
+                logits = self._model(input_ids=ids, use_cache=False).logits[0, len(prompt) - 1 : -1].float().cpu()
             expected = logits.log_softmax(1)[range(len(tokens)), tokens]
             gaps.append((torch.tensor(logprobs) - expected).abs() / logits.std(1))
         if not (gap := torch.cat(gaps).mean()) <= ROUNDING[self._model.dtype]:
@@ -132,7 +141,7 @@ def _free_bytes(device: torch.device) -> float:
     if device.type != "cuda":
         return psutil.virtual_memory().total / 2
     free, total = torch.cuda.mem_get_info(device)
-    return free - SPARE_SHARE * total
+    return (free - SPARE_SHARE * total) / int(os.environ.get(RUNS_PER_GPU, 1))
 
 
 class SharedSampler(TrainingSampler):

@@ -6,12 +6,14 @@ as a CUDA graph and replayed, and the host looks for finished rollouts only ever
 
 import math
 from collections.abc import Callable, Collection, Mapping, Sequence
+from contextlib import nullcontext
 from dataclasses import dataclass
 from typing import Any
 
 import torch
 
 from rewardhub.models.attention import laid_out, sent
+from rewardhub.models.fast_paths import uncompiled
 from rewardhub.models.packing import Pack
 from rewardhub.models.tree import passes
 from rewardhub.rollout.draws import draw, require_finite
@@ -37,6 +39,15 @@ class Room:
 
 
 @dataclass(frozen=True)
+class Speedups:
+    """The fast paths that a decoder takes."""
+
+    flash: bool = False
+    graphs: bool = False  # which need `flash`
+    compiled: bool = False  # runs the model's compiled layers, if it has any
+
+
+@dataclass(frozen=True)
 class Start:
     """A rollout that is about to take a place."""
 
@@ -55,10 +66,10 @@ class Decoder:
     """
 
     def __init__(
-        self, model: Any, room: Room, end_ids: Collection[int], temperature: float, uses_flash: bool, uses_graphs: bool
+        self, model: Any, room: Room, end_ids: Collection[int], temperature: float, speedups: Speedups
     ) -> None:
         self._model, self.room, self._temperature, self._device = model, room, temperature, model.device
-        self._uses_flash, self._uses_graphs = uses_flash, uses_graphs
+        self._speedups = speedups
         self.cache, self._end_ids = KvCache(room.cached_tokens), sent(list(end_ids), self._device, torch.long)
         count = room.places + 1
         with torch.device(self._device):
@@ -71,7 +82,7 @@ class Decoder:
             self._tokens = torch.zeros(count, room.max_tokens, dtype=torch.long)
             self._logprobs = torch.zeros(count, room.max_tokens)
         self._graphs: dict[int, tuple[torch.Tensor, Callable[[], None]]] = {}  # by size: its places, and its replay
-        self._graph_memory = torch.cuda.graph_pool_handle() if uses_graphs else None
+        self._graph_memory = torch.cuda.graph_pool_handle() if speedups.graphs else None
 
     def prefill(self, prompts: Mapping[int, Sequence[int]]) -> None:
         """Compute the keys and values of these prompts, each into the region that is its key."""
@@ -83,9 +94,9 @@ class Decoder:
         if not rows:
             return
         row_parts = sent(rows, self._device).split(PREFILL_TOKENS)
-        with laid_out(self._model):
+        with laid_out(self._model), uncompiled():
             for inputs, part in zip(
-                passes(pack, self._device, self._uses_flash, PREFILL_TOKENS), row_parts, strict=True
+                passes(pack, self._device, self._speedups.flash, PREFILL_TOKENS), row_parts, strict=True
             ):
                 self._model.base_model(**inputs | {"layout": Prefill(inputs["layout"], self.cache, part)})
 
@@ -103,7 +114,7 @@ class Decoder:
 
     def advance(self, places: Sequence[int], steps: int) -> None:
         """Queue `steps` steps for these places. One whose rollout ends meanwhile stands still."""
-        if not self._uses_graphs:
+        if not self._speedups.graphs:
             chosen = sent(places, self._device)
             for _ in range(steps):
                 self._step(chosen)
@@ -138,11 +149,11 @@ class Decoder:
             self._is_going[places],
         )
         prompts, own = (self._prompt_starts[places], prompt_lengths), (self._own_starts[places], positions + 1)
-        with laid_out(self._model):
+        with laid_out(self._model), nullcontext() if self._speedups.compiled else uncompiled():
             logits = self._model(
                 input_ids=self._last_tokens[places][None],
                 position_ids=(prompt_lengths + positions)[None],
-                layout=Decode(self.cache, *prompts, *own, self._uses_flash),
+                layout=Decode(self.cache, *prompts, *own, self._speedups.flash),
                 use_cache=False,
             ).logits[0]
         at = places, positions

@@ -1,6 +1,7 @@
 """CUDA graphs, which replay a decoding step's thousand small kernels for the cost of launching one."""
 
 import math
+import warnings
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from functools import cache
@@ -36,7 +37,8 @@ def recorded(step: Callable[[], None], memory: Any) -> Callable[[], None]:
 @contextmanager
 def refusing_to_wait() -> Iterator[None]:
     """Raise where an operation would wait for the device. It would break a recording, and leave CUDA unusable."""
-    torch.cuda.set_sync_debug_mode("error")
+    with warnings.catch_warnings(action="ignore"):  # torch says that the mode is a prototype
+        torch.cuda.set_sync_debug_mode("error")
     try:
         yield
     finally:

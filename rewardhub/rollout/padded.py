@@ -7,7 +7,7 @@ import torch
 from transformers import Cache
 
 from rewardhub.errors import InputError
-from rewardhub.models.fast_paths import ROUNDING
+from rewardhub.models.fast_paths import ROUNDING, uncompiled
 from rewardhub.models.logprobs import pad
 from rewardhub.rollout.draws import draw, require_finite, stream
 from rewardhub.rollout.scheduler import Finished, Request
@@ -63,6 +63,7 @@ class _Batch:
         self._ids, self._mask = pad(prompts, "left", model.device)
         self._caches: dict[str, Cache] = {}  # under the name that the model gives it, which varies
 
+    @uncompiled()  # a growing cache would have each layer compiled by itself
     def next_logits(self, tokens: torch.Tensor | None = None) -> torch.Tensor:
         if tokens is not None:
             self._ids = torch.cat([self._ids, tokens[:, None]], 1)
@@ -89,6 +90,7 @@ class _Batch:
 
 
 @torch.no_grad()
+@uncompiled()
 def _decodes_exactly(model: Any, uses_cache: bool) -> bool:
     """Recurrent models may misread padding or a cache, and would be sampled at other probabilities than their own."""
     expected = model(input_ids=torch.tensor([[3, 4, 5]], device=model.device), use_cache=False).logits[0, -1]

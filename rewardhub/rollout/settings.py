@@ -7,6 +7,9 @@ from pydantic import Field
 from rewardhub.plumbing.config import Incidental, Settings
 from rewardhub.rollout.vllm.settings import VllmSettings
 
+# An experiment sets this variable, so that the samplers of runs on one GPU leave each other memory.
+RUNS_PER_GPU = "REWARDHUB_RUNS_PER_GPU"
+
 
 class PolicySettings(Settings):
     model: str

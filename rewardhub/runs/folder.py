@@ -101,6 +101,9 @@ def run_folder(
     """
     plugin = accelerator.state.deepspeed_plugin
     provenance |= {"processes": accelerator.num_processes, "zero_stage": plugin.zero_stage if plugin else 0}
+    from accelerate.utils import gather_object
+
+    fallbacks = dict(gather_object(list(fallbacks.items())))  # of every process
     is_new = not (path / _RECORD).exists()
     accelerator.wait_for_everyone()  # until every process has seen the folder as it was
     if not is_new:

@@ -42,7 +42,7 @@ class PrmConfig(ModelConfig):
     splitter: Splitter | None = None  # this and the next are by default the checkpoint's
     aggregation: Aggregation | None = None
     neutral: Literal["good", "bad"] = "good"  # whether P(neutral) counts towards a step's score
-    compile: Incidental[bool] = False  # compiles the layers, which takes about a minute at the start
+    compile: Incidental[bool] = False  # compiles the layers at the start
 
     def build(self, cache: Cache) -> Scorer:
         return PrmScorer(self, cache)

@@ -53,12 +53,16 @@ def train(recipe: Recipe, out: Path, resume: bool = False) -> list[dict[str, flo
         source = checked_source(client, policy.tokenizer, recipe.reward, recipe.sampling)
         verifier = RewardSource(client, policy.tokenizer, recipe.eval_verifier) if held_out else None
         learner = _load_learner(recipe, accelerator)
-        signal = make_signal(recipe, source, policy, partial(learner.logprobs, temperature=recipe.sampling.temperature))
+        student, fallbacks = (
+            partial(learner.logprobs, temperature=recipe.sampling.temperature),
+            learner.fast_paths.fallbacks,
+        )
+        signal = make_signal(recipe, source, policy, student, fallbacks)
         sampler = stack.enter_context(_sampler(recipe, policy, training + held_out, learner, accelerator, out))
         batches = stack.enter_context(Batches(accelerator, policy, sampler, recipe.seed))
 
         provenance = _provenance(recipe, source, training, held_out)
-        folder = stack.enter_context(run_folder(out, recipe, accelerator, learner.fast_paths.fallbacks, **provenance))
+        folder = stack.enter_context(run_folder(out, recipe, accelerator, fallbacks, **provenance))
         done = folder.resume(learner.optimizer)
         steps = Steps(recipe, training, batches, sampler, signal, learner, done)
         track = stack.enter_context(tracking(accelerator, recipe, out))

@@ -54,12 +54,15 @@ class Learner:
         elif settings.kl:
             start = frozen_copy(model, lambda weight: whole(weight).to(getattr(torch, settings.dtype), copy=True))
             self._reference = Logprobs(start.to(accelerator.device))
-            self._reference.speed_up(self.fast_paths, settings.compile)
+            self._reference.speed_up(self.fast_paths)
         self._logprobs = Logprobs(model)
         self.optimizer = make_optimizer(accelerator, self._logprobs, settings)
-        self._logprobs.speed_up(self.fast_paths, settings.compile)
+        self.optimizer.within_a_pass(lambda: self._logprobs.speed_up(self.fast_paths))
         if settings.gradient_checkpointing:
             self._logprobs.recompute_layers()
+        if settings.compile:
+            for logprobs in filter(None, (self._logprobs, self._reference)):
+                logprobs.compile_layers(self.fast_paths, temperature)
 
     def learn(self, trajectories: Sequence[Trajectory], rate: float = 1.0) -> dict[str, float]:
         """Make `epochs * minibatches` updates from this process's share of a step, and return their mean measures.

@@ -4,7 +4,6 @@ A step has two phases that never overlap. Both hold the weights and the optimise
 activations, and sampling adds keys and values.
 """
 
-import math
 from dataclasses import dataclass
 
 from rewardhub.models.logprobs import LOGITS_AT_ONCE
@@ -127,7 +126,7 @@ class Planner:
         return norm * normalised + width * (attention + feed_forward)
 
     def _cache(self, recipe: Recipe, sampling: SamplingSettings, places: int) -> float:
-        room = Room(places, sampling.max_tokens, math.ceil(places / sampling.group_size), self.prompt_tokens)
+        room = Room(places, sampling.max_tokens, min(places, sampling.problems), self.prompt_tokens)
         token = 2 * self.policy.layers * self.policy.keys * _width(recipe)
         return room.cached_tokens * token + places * BYTES_PER_LOGIT * self.policy.vocabulary
 

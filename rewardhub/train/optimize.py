@@ -45,8 +45,8 @@ class Trained(torch.nn.Module):
         super().__init__()
         self.network = network
 
-    def forward(self, *inputs: Any, **named_inputs: Any) -> Any:
-        return self.network(*inputs, **named_inputs)
+    def forward(self, *inputs: Any, instead: Callable[[], Any] | None = None, **named_inputs: Any) -> Any:
+        return instead() if instead else self.network(*inputs, **named_inputs)
 
 
 class Optimizer(ABC):
@@ -59,8 +59,20 @@ class Optimizer(ABC):
     model: torch.nn.Module  # the network, as it must be called in a pass
     _adamw: torch.optim.Optimizer
 
-    def __init__(self, accelerator: Accelerator, settings: OptimizerSettings) -> None:
+    def __init__(self, accelerator: Accelerator, network: torch.nn.Module, settings: OptimizerSettings) -> None:
         self._accelerator, self._settings = accelerator, settings
+        # Frozen weights have no masters. Those that the cast will round are kept on the host, to be saved unchanged.
+        self._exact_frozen: dict[torch.Tensor, torch.Tensor] = {}
+        for weight in network.parameters():
+            if settings.dtype != "float32" and not weight.requires_grad:
+                values = whole(weight)
+                if accelerator.is_main_process and not values.bfloat16().float().equal(values):
+                    self._exact_frozen[weight] = values.cpu()
+
+    @torch.no_grad()
+    def within_a_pass(self, work: Callable[[], object]) -> None:
+        """Run `work`, which calls parts of the network. Outside a pass, ZeRO 3 would not gather all that they read."""
+        self.model(instead=work)
 
     def padded(self, micro_batches: Sequence[MicroBatch], filler: MicroBatch) -> list[MicroBatch]:
         """Add fillers until this process makes as many passes as it must, which is at least one."""
@@ -93,6 +105,7 @@ class Optimizer(ABC):
             if tensor.requires_grad or not only_trained:
                 values = self._master_of(tensor) if tensor.requires_grad else whole(tensor)
                 if self._accelerator.is_main_process:
+                    values = self._exact_frozen.get(tensor, values)
                     is_weight = isinstance(tensor, torch.nn.Parameter)
                     copies[tensor] = (values.to(getattr(torch, dtype)) if is_weight else values).cpu()
         return {name: copies[tensor] for name, tensor in tensors.items() if tensor in copies}
@@ -130,7 +143,7 @@ class ReplicatedOptimizer(Optimizer):
     _WEIGHTS_FILE = "pytorch_model.bin"
 
     def __init__(self, accelerator: Accelerator, network: torch.nn.Module, settings: OptimizerSettings) -> None:
-        super().__init__(accelerator, settings)
+        super().__init__(accelerator, network, settings)
         self._network, self.model = network, Trained(network)
         self._masters: dict[torch.Tensor, torch.Tensor] = {}
         for weight in network.parameters():

@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Mapping
-from typing import Any, Literal, Self
+from typing import Any, Literal, Self, TypeVar
 
 from pydantic import Field, model_validator
 
@@ -15,6 +15,8 @@ from rewardhub.rollout.settings import PolicySettings, SamplingSettings
 from rewardhub.train.optimize import OptimizerSettings
 
 Average = Literal["token", "sequence"]
+
+Section = TypeVar("Section", bound=Settings)
 
 _PACK_TOKENS = {"cpu": 2048, "cuda": 8192}
 
@@ -41,7 +43,7 @@ class TrainSettings(OptimizerSettings):
     minibatches: int = Field(1, ge=1)  # updates in each pass
     pack_tokens: Incidental[int | None] = Field(None, ge=1)  # the most in one forward pass
     micro_batch_size: Incidental[int | None] = Field(None, ge=1)  # the most sequences in one forward pass
-    compile: Incidental[bool] = False  # compiles the layers, which takes about a minute at the start
+    compile: Incidental[bool] = False  # compiles the layers at the start
     save_final: Incidental[bool] = True
     trackers: Incidental[list[Literal["tensorboard", "wandb"]]] = Field(default_factory=list)
     logged_groups: Incidental[int] = Field(1, ge=0)  # written to rollouts.jsonl each step
@@ -88,9 +90,10 @@ class Recipe(RunSettings):
     resources: Incidental[Resources] = Resources()
 
     def resolved(self, recorded: Mapping[str, Any]) -> Self:
-        train = self.train.resolved(recorded.get("train", {}))
+        train = _keeping(self.train.resolved(recorded.get("train", {})), "micro_batch_size", recorded.get("train"))
+        sampling = _keeping(self.sampling, "batch_size", recorded.get("sampling"))
         reward = self.reward.with_precisions(self.scorer_names, _recorded_scorers(recorded))
-        return self.model_copy(update={"train": train, "reward": reward})
+        return self.model_copy(update={"train": train, "sampling": sampling, "reward": reward})
 
     def decisive_values(self, replica: bool) -> dict[str, Any]:
         """Count just the scorers that the run calls, whether or not they have a table."""
@@ -148,3 +151,9 @@ def _recorded_scorers(recorded: Mapping[str, Any]) -> dict[str, Any]:
     if reward.get("scorer"):
         tables.setdefault(reward["scorer"], {})
     return tables
+
+
+def _keeping(section: Section, name: str, recorded: Mapping[str, Any] | None) -> Section:
+    """Give a batch size that is left open the value that the run began with, which is known to fit in memory."""
+    value = getattr(section, name) or (recorded or {}).get(name)
+    return section.model_copy(update={name: value}) if value else section

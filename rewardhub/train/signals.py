@@ -17,11 +17,16 @@ from rewardhub.rollout.policy import PolicyText
 from rewardhub.train.recipe import Recipe
 
 
-def make_signal(recipe: Recipe, source: RewardSource, policy: PolicyText, student: LogprobsOf) -> Signal:
+def make_signal(
+    recipe: Recipe, source: RewardSource, policy: PolicyText, student: LogprobsOf, fallbacks: dict[str, str]
+) -> Signal:
     """Return what the recipe learns from. `student` gives the policy's log-probabilities, for distillation."""
     if name := recipe.reward.teacher:
         check_teacher(name, policy.tokenizer)
-        teacher, limits = load_teacher(name, recipe.train.dtype, best_device()), recipe.train.pass_limits(best_device())
+        teacher, limits = (
+            load_teacher(name, recipe.train.dtype, best_device(), fallbacks),
+            recipe.train.pass_limits(best_device()),
+        )
         return OnPolicyDistillation(source, partial(teacher.of_each, temperature=1.0, limits=limits), student)
     if recipe.reward.rule == DISTILL:
         return SupervisedDistillation(source, policy, recipe.sampling.max_tokens)

@@ -44,7 +44,7 @@ class ZeroOptimizer(Optimizer):
     """DeepSpeed keeps the master weights, and clips and steps within the last backward pass of an update."""
 
     def __init__(self, accelerator: Accelerator, network: torch.nn.Module, settings: OptimizerSettings) -> None:
-        super().__init__(accelerator, settings)
+        super().__init__(accelerator, network, settings)
         _configure(accelerator.state.deepspeed_plugin.deepspeed_config, settings)
         self._network, self._shell, dtype = network, None, getattr(torch, settings.dtype)
         if zero_stage(accelerator) == 3:  # made before DeepSpeed hooks into every module

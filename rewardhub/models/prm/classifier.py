@@ -38,12 +38,12 @@ class Classifier:
 
     def choose_kernel(self) -> None:
         """Pick the attention kernel for the network's device and precision. Call this again if they change."""
-        self._uses_flash = self._is_packable and self.fast_paths.allows_flash(self.network.device, self.network.dtype)
+        self._uses_flash = self._is_packable and self.fast_paths.allows_flash(self.network)
 
     def compile_layers(self) -> None:
         """Compile the layers for scoring, unless that fails or changes the scores."""
         pack = self.pack(long_probe_paths(), math.inf)[0]
-        compile_layers(self.network, lambda: self.probabilities(pack), self.fast_paths)
+        compile_layers(self.network, lambda: [self.probabilities(pack)], self.fast_paths)
 
     def recompute_layers(self) -> None:
         """Turn gradient checkpointing on."""
