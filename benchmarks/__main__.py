@@ -14,7 +14,7 @@ from benchmarks import vllm
 from benchmarks.consistency import consistency
 from benchmarks.credit import credit
 from benchmarks.faults import faults
-from benchmarks.grpo_step import grpo_step
+from benchmarks.grpo_step import against_release, grpo_step
 from benchmarks.prm_scoring import against_transformers, against_vllm, matrix_rate
 from benchmarks.prm_training import prm_training
 from benchmarks.sampling import against_generate_batch, sampling
@@ -38,6 +38,7 @@ JOBS = {
     "update-kl": update_with_kl,
     "staleness": staleness,
     "grpo-step": grpo_step,
+    "grpo-release": against_release,
     "service": service_cost,
     "credit": credit,
     "soak": soak,
@@ -56,7 +57,7 @@ def main(words: list[str] | None = None) -> None:
     parser.add_argument("--rounds", type=int, default=5, help="after one to warm up")
     parser.add_argument("--minutes", type=float, default=10, help="of the soak")
     parser.add_argument("--compile", action="store_true", help="compile the layers of the policy and of the PRM")
-    parser.add_argument("--release", type=Path, help="a checkout of release 0.1.0, for sampling and grpo-step")
+    parser.add_argument("--release", type=Path, help="a checkout of release 0.1.0, for sampling and grpo-release")
     options, device = parser.parse_args(words), best_device()
     if unknown := set(options.jobs) - JOBS.keys():
         parser.error(f"no job is called {unknown.pop()}")
@@ -85,7 +86,12 @@ def main(words: list[str] | None = None) -> None:
         for job in options.jobs or JOBS:
             if job == "prm-vllm" and vllm.COMMAND not in os.environ:
                 print(f"\nSkipped {job}: {vllm.COMMAND} does not hold a command that starts vLLM.")
-            elif job in ("prm-training", "grpo-step", "update", "update-kl", "staleness") and options.model == "7B":
+            elif job == "grpo-release" and not options.release:
+                print(f"\nSkipped {job}: --release names no checkout.")
+            elif (
+                job in ("prm-training", "grpo-step", "grpo-release", "update", "update-kl", "staleness")
+                and options.model == "7B"
+            ):
                 print(f"\nSkipped {job}: training a 7B model at 18 bytes a parameter takes more than one device.")
             else:
                 JOBS[job](workload)

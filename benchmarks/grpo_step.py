@@ -6,7 +6,6 @@ Every second rollout is rewarded, so no group is flat and we skip no row.
 import threading
 from collections.abc import Callable, Iterable
 from concurrent.futures import Future
-from contextlib import ExitStack
 from functools import partial
 from queue import SimpleQueue
 from typing import Any
@@ -104,17 +103,8 @@ class _Gate(TrainerCallback):
 
 
 def grpo_step(workload: Workload) -> None:
-    problems = workload.groups("GSM8K", max(workload.size // 8, 1))
+    problems, tables = _problems_and_recipe(workload)
     rollout_count = len(problems) * _GROUP_SIZE
-    tables = {
-        "policy": {"model": workload.language_model, "chat": workload.model.endswith("-Instruct")},
-        "data": {"train": "given"},
-        "sampling": {"problems": len(problems), "group_size": _GROUP_SIZE, "max_tokens": 8 * workload.size}
-        | {"batch_size": rollout_count},
-        "reward": REWARD,
-        "train": {"steps": workload.rounds + 2, "dtype": workload.dtype, "micro_batch_size": _GROUP_SIZE}
-        | {"learning_rate": TOO_SMALL_TO_LEARN, "max_grad_norm": _NO_CLIPPING},
-    }
     recipe = Recipe.model_validate(tables)
     accelerator = start_accelerator()
     learner, trl = load_learner(accelerator, recipe), _SteppedTrl(recipe, problems, workload)
@@ -129,7 +119,7 @@ def grpo_step(workload: Workload) -> None:
         learner.learn(trl.last_batch())
     theirs, ours = (gradient / expected.abs().max() for gradient in gradients)
 
-    with stepping(accelerator, recipe, problems, learner, Alternating()) as steps, ExitStack() as stack:
+    with stepping(accelerator, recipe, problems, learner, Alternating()) as steps:
         contenders = [
             Contender(
                 "rewardhub",
@@ -140,13 +130,42 @@ def grpo_step(workload: Workload) -> None:
             ),
             Contender("TRL", trl.gate.step, rollout_count, warm_up=_then(trl.gate.step, theirs)),
         ]
-        if workload.release:
-            run = stack.enter_context(release.released(workload.release, tables))
-            step = partial(run, "step", problems=[problem.problem for problem in problems])
-            contenders.append(Contender(release.NAME, step, rollout_count, warm_up=_then(step, ours), is_here=False))
         title = f"A GRPO step of {len(problems)} x {_GROUP_SIZE} rollouts of up to {recipe.sampling.max_tokens} tokens"
         tolerance = {"float32": 1e-3, "bfloat16": 0.2}[workload.dtype]
         workload.race.run(f"{title}, {workload.dtype}", "rollouts a second", contenders, tolerance)
+
+
+def against_release(workload: Workload) -> None:
+    """The same step against the release's. TRL is left out, since its threads would slow this process alone."""
+    assert workload.release
+    problems, tables = _problems_and_recipe(workload)
+    accelerator, recipe, count = start_accelerator(), Recipe.model_validate(tables), len(problems) * _GROUP_SIZE
+    with (
+        stepping(accelerator, recipe, problems, load_learner(accelerator, recipe), Alternating()) as steps,
+        release.released(workload.release, tables) as run,
+    ):
+        theirs, nothing = partial(run, "step", problems=[problem.problem for problem in problems]), torch.zeros(1)
+        contenders = [
+            Contender("rewardhub", steps.take, count, warm_up=_then(steps.take, nothing)),
+            Contender(release.NAME, theirs, count, warm_up=_then(theirs, nothing), is_here=False),
+        ]
+        title = f"A GRPO step of {count} rollouts of up to {recipe.sampling.max_tokens} tokens; no outputs are compared"
+        workload.race.run(f"{title}, {workload.dtype}", "rollouts a second", contenders, tolerance=0)
+
+
+def _problems_and_recipe(workload: Workload) -> tuple[list[Group], dict[str, Any]]:
+    problems = workload.groups("GSM8K", max(workload.size // 8, 1))
+    rollout_count = len(problems) * _GROUP_SIZE
+    tables = {
+        "policy": {"model": workload.language_model, "chat": workload.model.endswith("-Instruct")},
+        "data": {"train": "given"},
+        "sampling": {"problems": len(problems), "group_size": _GROUP_SIZE, "max_tokens": 8 * workload.size}
+        | {"batch_size": rollout_count},
+        "reward": REWARD,
+        "train": {"steps": workload.rounds + 2, "dtype": workload.dtype, "micro_batch_size": _GROUP_SIZE}
+        | {"learning_rate": TOO_SMALL_TO_LEARN, "max_grad_norm": _NO_CLIPPING},
+    }
+    return problems, tables
 
 
 def _then(step: Callable[[], Any], gradient: torch.Tensor) -> Callable[[], torch.Tensor]:

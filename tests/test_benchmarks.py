@@ -7,7 +7,7 @@ from benchmarks.__main__ import JOBS, main
 from benchmarks.race import Contender, Race
 
 
-@pytest.mark.parametrize("job", [job for job in JOBS if job not in ("prm-vllm", "faults", "scale")])
+@pytest.mark.parametrize("job", [job for job in JOBS if job not in ("prm-vllm", "grpo-release", "faults", "scale")])
 def test_a_benchmark_prints_its_table(job, capsys):
     main([job, "--model=tiny", "--size=1", "--rounds=1", "--dtype=float32", "--minutes=0.03"])
     assert capsys.readouterr().out.count("\n|") >= 3

@@ -97,9 +97,9 @@ def test_a_long_group_builds_no_mask_over_the_whole_group():
 def test_the_gpus_way_of_sampling_writes_the_same_rollouts(architecture, request):
     model, prompts = tiny_lm(architecture), [[5, 6, 7, 8, 9], [10], [11, 12]]
     settings = SamplingSettings(problems=1, group_size=4, max_tokens=130, batch_size=9)  # two steps between looks
-    plain = dict(LocalSampler(model, range(4)).sample_groups(prompts, settings, 0))
+    plain = dict(LocalSampler(model, range(12)).sample_groups(prompts, settings, 0))
     request.getfixturevalue("kernel")
-    fast = dict(LocalSampler(model, range(4), paths := FastPaths()).sample_groups(prompts, settings, 0))
+    fast = dict(LocalSampler(model, range(12), paths := FastPaths()).sample_groups(prompts, settings, 0))
     assert set(paths.fallbacks) == ({"FlashAttention for packs"} if architecture == "gpt_oss" else set())
     for index, group in plain.items():
         assert [each.response for each in fast[index]] == [each.response for each in group]
