@@ -7,12 +7,15 @@ from itertools import pairwise
 
 import pytest
 import torch
-from helpers import PACKED, fast_logprobs, random_batch, tiny_lm
+from helpers import PACKED, SMOL, fast_logprobs, random_batch, tiny_lm
+from transformers import AutoModelForCausalLM
 
 from rewardhub.models import flash
 from rewardhub.models.attention import Attention, laid_out
-from rewardhub.models.fast_paths import FastPaths
+from rewardhub.models.fast_paths import ROUNDING, FastPaths, require_close
+from rewardhub.models.loading import load_network
 from rewardhub.models.packing import pack_paths
+from rewardhub.models.probes import long_paths, short_paths
 from rewardhub.models.tree import passes
 from rewardhub.rollout import builtin, decoder
 from rewardhub.rollout.builtin import LocalSampler, SharedSampler
@@ -195,3 +198,13 @@ def test_compiled_layers_sample_and_learn_as_plain_ones_do(monkeypatch):
     assert responses[1] == responses[0]
     assert measures[1] == pytest.approx(measures[0], rel=1e-4)
     torch.compiler.reset()
+
+
+def test_on_the_probes_a_real_models_rounding_stays_well_within_the_checks_tolerance():
+    states = []
+    for dtype in ("float32", "bfloat16"):
+        model = load_network(AutoModelForCausalLM, SMOL, dtype)
+        paths = [*short_paths(model), long_paths(model)[0]]
+        with torch.no_grad():
+            states.append(torch.cat([model.base_model(torch.tensor([sum(path, ())]))[0][0] for path in paths]))
+    require_close(states[1], states[0], ROUNDING[torch.bfloat16] / 2, "the hidden states")

@@ -6,7 +6,6 @@ other numbers without complaint. So none is trusted by name: one that fails or d
 
 import logging
 import math
-import random
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from typing import Any
@@ -15,7 +14,8 @@ import torch
 
 from rewardhub.models import flash
 from rewardhub.models.attention import Attention, Layout, laid_out
-from rewardhub.models.packing import Pack, TokenPath, pack_paths
+from rewardhub.models.packing import pack_paths
+from rewardhub.models.probes import short_paths
 from rewardhub.models.tree import passes
 from rewardhub.plumbing.config import flattened
 
@@ -23,10 +23,6 @@ log = logging.getLogger(__name__)
 
 # Relative errors that rounding explains. A token that sees the wrong context is off by a multiple of them.
 ROUNDING = {torch.float32: 1e-3, torch.bfloat16: 0.08}
-_PROMPT = (3, 4, 5, 6, 7)
-PROBE_PATHS: list[TokenPath] = [(_PROMPT, (4, 3, 6)), (_PROMPT, (7, 5, 3, 4)), ((6, 5), (7, 3, 5))]
-
-
 COMPILED_LAYERS = "compiled layers"
 
 
@@ -62,9 +58,8 @@ class FastPaths:
 
     def allows_flash(self, model: Any) -> bool:
         """Return whether FlashAttention works on this model's device and in its precision."""
-        device, dtype = model.device, model.dtype
         if not (
-            flash.is_available(device, dtype) and self.allows("FlashAttention", lambda: _check_flash(device, dtype))
+            flash.is_available(model.device, model.dtype) and self.allows("FlashAttention", lambda: _check_flash(model))
         ):
             return False
         if any(hasattr(module, "sinks") for module in model.modules()):
@@ -83,12 +78,6 @@ def require_close(computed: torch.Tensor, expected: torch.Tensor, tolerance: flo
         raise Disagreement(f"{what} differ from the plain ones by up to {errors.max():.2%}")
 
 
-def long_probe_paths() -> list[TokenPath]:
-    """Return about 2,000 tokens to compile on, since the compiler tunes its kernels to the first size that it sees."""
-    rng = random.Random(0)
-    return [(_PROMPT, tuple(rng.choices(_PROMPT, k=length))) for length in range(45, 80)]
-
-
 @contextmanager
 def uncompiled() -> Iterator[None]:
     """Run compiled layers as plain ones, where there is too little work to repay compiling another variant."""
@@ -96,15 +85,11 @@ def uncompiled() -> Iterator[None]:
         yield
 
 
-def probe_pack() -> Pack:
-    """Return a tiny pack with a fork and a second root."""
-    [pack] = pack_paths(PROBE_PATHS, math.inf)
-    return pack
-
-
-def _check_flash(device: torch.device, dtype: torch.dtype) -> None:
+def _check_flash(model: Any) -> None:
     """Compare outputs and gradients with those computed block by block, with and without a sliding window."""
-    pack, generator, layer = probe_pack(), torch.Generator().manual_seed(0), torch.nn.Module()
+    [pack] = pack_paths(short_paths(model), math.inf)
+    device, dtype = model.device, model.dtype
+    generator, layer = torch.Generator().manual_seed(0), torch.nn.Module()
     shapes = [(len(pack.token_ids), heads, 16) for heads in (4, 2, 2)]  # two query heads share each key head
     states = [torch.randn(shape, generator=generator).to(device, dtype) for shape in shapes]
     query, key, value = (each.requires_grad_() for each in states)
@@ -138,7 +123,7 @@ def _check_packing(model: Any) -> None:
     """Compare the last hidden states of a pack with those of its sequences run alone."""
     config, body, device = model.config.get_text_config(), model.base_model, model.device
     _check_long_range(config)
-    pack = probe_pack()
+    [pack] = pack_paths(paths := short_paths(model), math.inf)
     [inputs] = passes(pack, device, uses_flash=False)
     inputs["layout"] = watched = _Watched(inputs["layout"])
     was_training = model.training
@@ -146,7 +131,7 @@ def _check_packing(model: Any) -> None:
         model.eval()
         with laid_out(model):
             packed = body(**inputs)[0][0]
-        alone = [body(torch.tensor([sum(path, ())], device=device), use_cache=False)[0][0] for path in PROBE_PATHS]
+        alone = [body(torch.tensor([sum(path, ())], device=device), use_cache=False)[0][0] for path in paths]
     finally:
         model.train(was_training)
     layers, windows = [layer for layer, _ in watched.calls], {window for _, window in watched.calls}
@@ -156,7 +141,7 @@ def _check_packing(model: Any) -> None:
     if may_slide and (window := getattr(config, "sliding_window", None)) and window not in windows:
         raise Disagreement(f"a {config.model_type} model applies its sliding window through a mask")
     computed, expected = [], []
-    for index, (prompt, response) in enumerate(PROBE_PATHS):
+    for index, (prompt, response) in enumerate(paths):
         end = pack.segment_ends[index][-1] + 1
         computed.append(packed[end - len(response) : end])
         expected.append(alone[index][len(prompt) :])

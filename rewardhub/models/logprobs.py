@@ -10,9 +10,10 @@ import torch
 from torch.nn.functional import cross_entropy, linear
 
 from rewardhub.models.attention import laid_out, sent
-from rewardhub.models.fast_paths import PROBE_PATHS, Disagreement, FastPaths, long_probe_paths, require_close
+from rewardhub.models.fast_paths import Disagreement, FastPaths, require_close
 from rewardhub.models.layers import compile_layers, recompute_layers, recomputed
 from rewardhub.models.packing import pack_paths
+from rewardhub.models.probes import long_paths, short_paths
 from rewardhub.models.tree import passes
 
 # 256 MB and 1 GB in float32. Each chunk adds to the whole output layer's gradient, which a GPU should do seldom.
@@ -37,9 +38,6 @@ AnyResponse = TypeVar("AnyResponse", bound=Response)
 class _Probe:
     def __init__(self, prompt: Sequence[int], response: Sequence[int]) -> None:
         self.prompt, self.response = list(prompt), list(response)
-
-
-_PROBES = [_Probe(*path) for path in PROBE_PATHS]
 
 
 class Logprobs(torch.nn.Module):
@@ -136,13 +134,14 @@ class Logprobs(torch.nn.Module):
         """Refuse a model that does more to its last hidden state than `_Head` does."""
         if not self.head:
             raise Disagreement("the model's output layer is not one linear layer")
-        computed = self.head(self._outputs(self.model.base_model, _PROBES), None, 1.0)
+        probes = [_Probe(*path) for path in short_paths(self.model)]
+        computed = self.head(self._outputs(self.model.base_model, probes), None, 1.0)
         tolerance = 1e-3 + torch.finfo(self.model.dtype).eps  # the two differ by one rounding at most
-        require_close(computed, self._outputs(self.model, _PROBES), tolerance, "the logits")
+        require_close(computed, self._outputs(self.model, probes), tolerance, "the logits")
 
     def _probed(self, temperature: float) -> list[torch.Tensor]:
         """Return a probe's log-probabilities less their mean and, if the model is trained, each gradient's norm."""
-        probes = [_Probe(*path) for path in long_probe_paths()]
+        probes = [_Probe(*path) for path in long_paths(self.model)]
         with torch.no_grad():
             values = self(probes, temperature)
         results = [values - values.mean()]

@@ -9,7 +9,8 @@ import psutil
 import torch
 
 from rewardhub.errors import RewardHubError
-from rewardhub.models.fast_paths import COMPILED_LAYERS, PROBE_PATHS, ROUNDING, Disagreement, FastPaths, uncompiled
+from rewardhub.models.fast_paths import COMPILED_LAYERS, ROUNDING, Disagreement, FastPaths, uncompiled
+from rewardhub.models.probes import ordinary_ids, short_paths
 from rewardhub.rollout.decoder import Decoder, Room, Speedups, Start
 from rewardhub.rollout.draws import response_seeds, stream
 from rewardhub.rollout.graphs import refusing_to_wait
@@ -104,12 +105,12 @@ class LocalSampler(Sampler):
     @torch.no_grad()
     def _check(self, speedups: Speedups) -> None:
         """Decode a few tokens, and compare their log-probabilities with those of each text run whole."""
-        prompts = [sum(path, ()) for path in PROBE_PATHS] + [(5,)]
+        prompts = [sum(path, ()) for path in short_paths(self._model)] + [ordinary_ids(self._model, 1)]
         requests = [Request(prompt, seed, _PROBE_TOKENS - seed) for seed, prompt in enumerate([prompts[0], *prompts])]
         room = Room(places=3, max_tokens=_PROBE_TOKENS, prompts=3, prompt_tokens=max(map(len, prompts)))
         if speedups.graphs:
             eager = Decoder(self._model, room, (), 1.0, replace(speedups, graphs=False))
-            eager.start([Start(0, 0, (5,), stream(0, room.max_tokens), room.max_tokens)])
+            eager.start([Start(0, 0, prompts[-1], stream(0, room.max_tokens), room.max_tokens)])
             eager.advance([0, 1], 1)  # any set-up that waits for the device happens here
             with refusing_to_wait():
                 eager.advance([0, 1], 1)

@@ -9,6 +9,7 @@ from transformers import Cache
 from rewardhub.errors import InputError
 from rewardhub.models.fast_paths import ROUNDING, uncompiled
 from rewardhub.models.logprobs import pad
+from rewardhub.models.probes import ordinary_ids
 from rewardhub.rollout.draws import draw, require_finite, stream
 from rewardhub.rollout.scheduler import Finished, Request
 
@@ -93,10 +94,11 @@ class _Batch:
 @uncompiled()
 def _decodes_exactly(model: Any, uses_cache: bool) -> bool:
     """Recurrent models may misread padding or a cache, and would be sampled at other probabilities than their own."""
-    expected = model(input_ids=torch.tensor([[3, 4, 5]], device=model.device), use_cache=False).logits[0, -1]
-    batch = _Batch(model, [[7, 6, 5, 4, 3], [3, 4]], uses_cache)
+    ids = ordinary_ids(model, 8)
+    expected = model(input_ids=torch.tensor([ids[:3]], device=model.device), use_cache=False).logits[0, -1]
+    batch = _Batch(model, [ids[3:], ids[:2]], uses_cache)
     batch.next_logits()
     batch.keep([1, 0, 1])
-    logits = batch.next_logits(torch.tensor([5, 5, 5], device=model.device))[0]
+    logits = batch.next_logits(torch.tensor([ids[2]] * 3, device=model.device))[0]
     gaps = (logits.float().log_softmax(0) - expected.float().log_softmax(0)).abs()
     return bool(gaps.max() <= 0.02 or gaps.mean() <= ROUNDING[model.dtype] * expected.float().std())

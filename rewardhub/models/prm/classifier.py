@@ -10,10 +10,11 @@ from transformers.models.auto.modeling_auto import MODEL_FOR_MASKED_LM_MAPPING_N
 
 from rewardhub.errors import InputError
 from rewardhub.models.attention import laid_out
-from rewardhub.models.fast_paths import FastPaths, long_probe_paths
+from rewardhub.models.fast_paths import FastPaths
 from rewardhub.models.layers import compile_layers, recompute_layers
 from rewardhub.models.loading import stated_window
 from rewardhub.models.packing import Pack, TokenPath, pack_paths
+from rewardhub.models.probes import long_paths
 from rewardhub.models.tree import passes
 
 _DEFAULT_WINDOW = 4096  # for architectures that state none
@@ -42,7 +43,7 @@ class Classifier:
 
     def compile_layers(self) -> None:
         """Compile the layers for scoring, unless that fails or changes the scores."""
-        pack = self.pack(long_probe_paths(), math.inf)[0]
+        pack = self.pack(long_paths(self.network), math.inf)[0]
         compile_layers(self.network, lambda: [self.probabilities(pack)], self.fast_paths)
 
     def recompute_layers(self) -> None:
