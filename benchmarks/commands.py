@@ -4,7 +4,6 @@ import multiprocessing
 import os
 import resource
 import signal
-import socket
 import sys
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
@@ -63,11 +62,6 @@ def serving(words: Sequence[object], port: int, log: Path) -> Iterator[BaseProce
                 if not server.is_alive():
                     raise SystemExit(f"The server did not start:\n{log.read_text()}")
         yield server
-
-
-def free_port() -> int:
-    with socket.create_server(("127.0.0.1", 0)) as listener:
-        return listener.getsockname()[1]
 
 
 def _run(words: list[str], log: Path, die_at_change: int = 0, once: str = "", file_bytes: int = 0) -> None:

@@ -13,10 +13,11 @@ from tempfile import mkdtemp
 
 import psutil
 
-from benchmarks.commands import free_port, serving, started, status_of
+from benchmarks.commands import serving, started, status_of
 from benchmarks.workload import Workload
 from rewardhub import Abstention, AsyncClient, Group, Rollout
 from rewardhub.plumbing.output import write_json_lines
+from rewardhub.rollout.vllm.server import free_port
 from rewardhub.server import connect
 from rewardhub.server.config import ServerConfig
 from tests.fake_endpoint import CUT, HANG, FakeEndpoint, verdict

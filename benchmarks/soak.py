@@ -15,11 +15,12 @@ import psutil
 from grpc_health.v1.health_pb2 import HealthCheckRequest, HealthCheckResponse
 from grpc_health.v1.health_pb2_grpc import HealthStub
 
-from benchmarks.commands import free_port, serving
+from benchmarks.commands import serving
 from benchmarks.prm_scoring import TOLERANCE
 from benchmarks.workload import Workload
 from rewardhub import Client, Group
 from rewardhub.plumbing.output import markdown_table
+from rewardhub.rollout.vllm.server import free_port
 from rewardhub.rpc import wire
 from rewardhub.rpc.channel import bearer, open_channel
 from rewardhub.types import GroupResults

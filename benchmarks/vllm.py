@@ -10,7 +10,7 @@ from contextlib import contextmanager, suppress
 
 import httpx
 
-from benchmarks.commands import free_port
+from rewardhub.rollout.vllm.server import free_port
 
 COMMAND = "REWARDHUB_TEST_VLLM"  # such as: vllm serve {model} --host 127.0.0.1 --port {port}
 

@@ -16,8 +16,8 @@ import pytest
 from helpers import ROOT
 from typer.main import get_command
 
-from benchmarks.commands import free_port
 from rewardhub.cli import app
+from rewardhub.rollout.vllm.server import free_port
 from rewardhub.server.config import ServerConfig
 
 PAGES = ["README.md", *sorted(f"docs/{page.name}" for page in ROOT.glob("docs/*.md"))]

@@ -7,10 +7,10 @@ import pytest
 from helpers import ROOT
 from transformers import AutoConfig
 
-from benchmarks.commands import free_port
 from rewardhub.errors import InputError, RewardHubError
 from rewardhub.lab.policy import make_tokenizer
 from rewardhub.models.shape import Shape
+from rewardhub.rollout.vllm.server import free_port
 
 NAMES = "hidden_size", "intermediate_size", "num_hidden_layers", "num_attention_heads", "num_key_value_heads"
 QWEN3 = {"1.7B": (2048, 6144, 28, 16, 8), "4B": (2560, 9728, 36, 32, 8), "32B": (5120, 25600, 64, 64, 8)}

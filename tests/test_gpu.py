@@ -14,7 +14,6 @@ import torch
 from helpers import ROOT, configured, group, keeping_gradients, rows_of, tiny_lm, weights
 from transformers import AutoModelForCausalLM, AutoModelForTokenClassification
 
-from benchmarks.commands import free_port
 from benchmarks.workload import Workload
 from rewardhub import Rollout
 from rewardhub.lab.task import Problem
@@ -24,6 +23,7 @@ from rewardhub.models.shape import Shape
 from rewardhub.rollout.builtin import SharedSampler
 from rewardhub.rollout.settings import SamplingSettings
 from rewardhub.rollout.trajectory import Trajectory
+from rewardhub.rollout.vllm.server import free_port
 from rewardhub.train.learner import Learner
 from rewardhub.train.memory import Hardware, Planner
 from rewardhub.train.processes import start_accelerator

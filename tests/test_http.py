@@ -10,8 +10,8 @@ from helpers import Scripted, launched_by
 from hypothesis import given
 from hypothesis import strategies as st
 
-from benchmarks.commands import free_port
 from rewardhub.errors import InputError
+from rewardhub.rollout.vllm.server import free_port
 from rewardhub.rpc import wire
 from rewardhub.server.access import Access
 from rewardhub.server.config import LoadedScorers, ServerConfig

@@ -11,11 +11,11 @@ from fake_endpoint import verdict
 from helpers import ROOT, rows_of
 from typer.main import get_command
 
-from benchmarks.commands import free_port
 from rewardhub.cli import app
 from rewardhub.cli.hub import ScorerFlags
 from rewardhub.offline import doctor
 from rewardhub.plumbing.config import read_config
+from rewardhub.rollout.vllm.server import free_port
 from rewardhub.server.config import Limits, ServerConfig
 
 

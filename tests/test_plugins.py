@@ -10,7 +10,6 @@ import pytest
 from helpers import configured, group, rows_of
 from pytest import approx
 
-from benchmarks.commands import free_port
 from rewardhub import (
     Abstention,
     Client,
@@ -30,6 +29,7 @@ from rewardhub import (
 from rewardhub.credit import make_rule
 from rewardhub.errors import InputError
 from rewardhub.plumbing import plugins
+from rewardhub.rollout.vllm.server import free_port
 from rewardhub.server.config import ServerConfig
 
 PROJECT = """

@@ -15,10 +15,10 @@ from pytest import approx
 from ranks import CASES, base_of, updates
 from safetensors.torch import load_file
 
-from benchmarks.commands import free_port
 from rewardhub.plumbing.output import write_json_lines
 from rewardhub.rollout.policy import Policy
 from rewardhub.rollout.trajectory import Trajectory
+from rewardhub.rollout.vllm.server import free_port
 from rewardhub.train.learner import Learner
 from rewardhub.train.prm.recipe import PrmRecipe
 from rewardhub.train.prm.run import train_prm

@@ -19,7 +19,6 @@ from pytest import approx
 from transformers import AutoTokenizer
 from trl import GRPOConfig, GRPOTrainer
 
-from benchmarks.commands import free_port
 from rewardhub import Abstention, Client, Group, RewardHubError, RewardSource, Scalar
 from rewardhub.errors import InputError
 from rewardhub.integrations.trl import PerTokenGRPOTrainer, reward_function
@@ -27,6 +26,7 @@ from rewardhub.lab.task import Problem
 from rewardhub.rollout.policy import Policy
 from rewardhub.rollout.settings import PolicySettings
 from rewardhub.rollout.trajectory import Ending, Trajectory
+from rewardhub.rollout.vllm.server import free_port
 from rewardhub.scorers.base import Scorer
 from rewardhub.train.learner import Learner
 from rewardhub.train.processes import start_accelerator

@@ -60,7 +60,7 @@ def dry_run(recipe: Recipe, out: Path, resume: bool, show: Callable[[str], None]
         raise InputError(f"the recipe does not fit. {_advice(planner, recipe, hardware)}")
 
     if vllm := recipe.sampling.vllm:
-        _check_vllm(vllm, policy, longest + max(recipe.sampling.max_tokens, recipe.eval_sampling.max_tokens))
+        _check_vllm(vllm, policy, longest + recipe.longest_response)
     with _outlined_client(recipe) as client:
         scorer = checked_source(client, policy.tokenizer, recipe.reward, recipe.sampling).scorer
         if held_out:

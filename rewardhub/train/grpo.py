@@ -101,13 +101,12 @@ def _sampler(
         yield SharedSampler(learner, policy.end_ids, learner.fast_paths)
         return
     prompts = [policy.prompt_ids(problem.problem) for problem in problems]
-    max_tokens = max(recipe.sampling.max_tokens, recipe.eval_sampling.max_tokens)
     workload = Workload(
         model=recipe.policy.model,
         dtype=recipe.train.dtype,
         lora_rank=recipe.train.lora_rank,
         end_ids=policy.end_ids,
-        context_length=max(map(len, prompts)) + max_tokens,
+        context_length=max(map(len, prompts)) + recipe.longest_response,
         temperature=recipe.sampling.temperature,
         prompt=prompts[0],
         seed=recipe.seed,

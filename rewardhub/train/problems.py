@@ -33,7 +33,7 @@ def training_and_held_out(recipe: Recipe, policy: PolicyText) -> tuple[list[Grou
     if recipe.reward.rule == DISTILL and not all(problem.reference for problem in training):
         raise InputError(f"{recipe.data.train}: the rule {DISTILL} needs the teacher's `solution` of every problem")
     # By the longer limit, so that an arm with prefix rollouts keeps the same problems as the others.
-    return _fitting(training, policy, max(recipe.sampling.max_tokens, recipe.eval_sampling.max_tokens)), held_out
+    return _fitting(training, policy, recipe.longest_response), held_out
 
 
 def _fitting(problems: list[Group], policy: PolicyText, max_tokens: int) -> list[Group]:

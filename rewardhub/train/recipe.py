@@ -121,6 +121,11 @@ class Recipe(RunSettings):
         changes = {"group_size": self.eval.samples, "temperature": self.eval.temperature}
         return self.sampling.model_copy(update=changes | {"max_tokens": max_tokens, "batch_size": batch_size})
 
+    @property
+    def longest_response(self) -> int:
+        """The most tokens in any response of the run, in training or in evaluation."""
+        return max(self.sampling.max_tokens, self.eval_sampling.max_tokens)
+
     def check_processes(self, count: int) -> None:
         """Refuse a number of processes among which a step's groups cannot be divided evenly."""
         if self.sampling.problems % (count * self.train.minibatches):

@@ -9,9 +9,8 @@ from pathlib import Path
 
 import torch
 from accelerate import Accelerator
-from transformers import AutoModelForCausalLM
 
-from rewardhub.models.loading import load_config
+from rewardhub.models.shape import Shape
 from rewardhub.plumbing.config import Dtype
 from rewardhub.rollout.sampler import TrainingSampler
 from rewardhub.rollout.vllm import shared_memory
@@ -84,9 +83,7 @@ def _weights_root(settings: VllmSettings, workload: Workload, info: ServerInfo, 
 
 
 def _checkpoint_bytes(model: str, dtype: Dtype) -> int:
-    with torch.device("meta"):
-        shapes = AutoModelForCausalLM.from_config(load_config(model))
-    return shapes.num_parameters() * getattr(torch, dtype).itemsize
+    return Shape.of(model).parameters * getattr(torch, dtype).itemsize
 
 
 def _transfer(
